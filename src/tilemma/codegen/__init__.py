@@ -1,0 +1,1 @@
+"""The three emitters (copy, mma and store) and the one reader of operands that they share."""

@@ -1,0 +1,91 @@
+"""Decoding and encoding of elements, a vector at a time. Narrowing rounds once, to nearest even."""
+
+from tilemma.formats.elements import BFLOAT16, FLOAT16, Element
+from tilemma.ir import F16, F32, F64, I32, U32, Type, Value, minimum, select
+from tilemma.isa.base import VectorUnit, register_type
+
+_INFINITY, _QUIET_NAN, _MAGNITUDE = 0x7F800000, 0x7FC00000, 0x7FFFFFFF
+
+
+def convert(unit: VectorUnit, value: Value, source: Element, target: Element) -> Value:
+    """Lanes stored as `source` become lanes stored as `target`. Integers wrap; floats never become integers."""
+    if source == target:
+        return value
+    value = value.view(register_type(source))
+    if source.swapped:
+        value = _swap_bytes(value)
+    if source.native != target.native:
+        value = _convert_native(unit, value, source.native, target.native)
+    return _swap_bytes(value) if target.swapped else value
+
+
+def _swap_bytes(value: Value) -> Value:
+    return value.view(Type.integer(value.type.bits)).intrinsic("bswap").view(value.type.scalar)
+
+
+def _convert_native(unit: VectorUnit, value: Value, source: Element, target: Element) -> Value:
+    assert not source.zero_point, "only steps read elements with a zero point"
+    assert target.is_float or not source.is_float
+    if source.encoding:
+        value = _widen(unit, value, source)
+    if target.encoding:
+        return _narrow(unit, _round_to_odd(value) if value.type.scalar == F64 else value.cast(F32), target)
+    value = value.cast(register_type(target))
+    return value + target.zero_point if target.zero_point else value
+
+
+def _widen(unit: VectorUnit, value: Value, source: Element) -> Value:
+    """Any narrow float to float32, exactly."""
+    if source == BFLOAT16:
+        return (value.cast(U32) << 16).view(F32)
+    if source == FLOAT16 and unit.converts_float16:
+        return value.view(F16).cast(F32)
+    assert source.encoding
+    mantissa_bits, bias, specials = source.encoding
+    sign_bit = 1 << (source.bits - 1)
+    bits = value.cast(U32).view(I32)
+    magnitude = bits & (sign_bit - 1)
+    shifted = magnitude << (23 - mantissa_bits)
+    # Converting the integer keeps subnormals right even when the thread flushes them to zero.
+    subnormal = (magnitude.cast(F32) * 2.0 ** (1 - bias - mantissa_bits)).view(I32)
+    result = select(magnitude < 1 << mantissa_bits, subnormal, shifted + ((127 - bias) << 23))
+    if specials == "ieee":
+        result = select(magnitude >= sign_bit - (1 << mantissa_bits), shifted | _INFINITY, result)
+    else:
+        result = select(magnitude.eq(sign_bit - 1) if specials == "finite" else bits.eq(sign_bit), _QUIET_NAN, result)
+    return (result | (bits & sign_bit) << (32 - source.bits)).view(F32)
+
+
+def _round_to_odd(value: Value) -> Value:
+    """float64 to float32, truncated, with the last bit set if anything was lost: a second rounding is then exact."""
+    nearest = value.cast(F32)
+    back = nearest.cast(F64)
+    truncated = nearest.view(I32) - (abs(back) > abs(value)).cast(I32)
+    return (truncated | back.ne(value).cast(I32)).view(F32)
+
+
+def _narrow(unit: VectorUnit, value: Value, target: Element) -> Value:
+    """float32 to any narrow float. Overflow gives infinity, or NaN where the format has none, as in ml_dtypes."""
+    stored = register_type(target)
+    if target == FLOAT16 and unit.converts_float16:
+        return value.cast(F16).view(stored)
+    assert target.encoding
+    mantissa_bits, bias, specials = target.encoding
+    dropped, sign_bit = 23 - mantissa_bits, 1 << (target.bits - 1)
+    magnitude = value.view(I32) & _MAGNITUDE
+    sign = (value.view(U32) >> (32 - target.bits)).view(I32) & sign_bit
+    rounding = ((magnitude >> dropped) & 1) + ((1 << (dropped - 1)) - 1)
+    result = (minimum(magnitude, _INFINITY) - ((127 - bias) << 23) + rounding) >> dropped
+    if bias != 127:
+        # Adding a number whose last bit is worth the smallest subnormal makes the hardware do the rounding.
+        magic = value.like(2.0 ** (24 - bias - mantissa_bits))
+        subnormal = (magnitude.view(F32) + magic).view(I32) - magic.view(I32)
+        result = select(magnitude < (128 - bias) << 23, subnormal, result)
+    if specials == "ieee":
+        infinity = sign_bit - (1 << mantissa_bits)
+        result = select(magnitude > _INFINITY, infinity | 1 << (mantissa_bits - 1), minimum(result, infinity)) | sign
+    elif specials == "finite":
+        result = minimum(result, sign_bit - 1) | sign
+    else:
+        result = select(result >= sign_bit, sign_bit, select(result.eq(0), 0, result | sign))
+    return result.cast(stored)

@@ -1,0 +1,271 @@
+"""The mma emitter: a product of any size as a loop over register tiles.
+
+The contract: D = C + A·B, or D += A·B. Nothing is read or written beyond the given extents unless a view is
+`padded`. K = 0 gives C, or zeros. D is not read unless it is added to; it may be C itself, but may not overlap A
+or B. Every element sums in rising K, in the same order wherever in a tile it falls.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from math import lcm
+from typing import Literal, NamedTuple
+
+from tilemma.codegen.copy import CACHE_LINE
+from tilemma.codegen.dot import DotGrid, sum_lanes
+from tilemma.codegen.view import View
+from tilemma.formats.elements import Element
+from tilemma.ir import Function, Index, Value, Variable, minimum, select
+from tilemma.isa.base import Accumulator, Step, Tile, register_type
+
+
+class Schedule(NamedTuple):
+    """How a product is walked. Only `lanes` affects the result's bits."""
+
+    step: Step
+    tile: Tile
+    lanes: Literal["n", "k"] = "n"  # lanes along M are lanes along N of the transposed product
+    columns_outermost: bool = False  # keep a tile of B near while the rows pass, rather than a strip of A
+    unroll: int = 1
+    prefetch_result: bool = False
+    prefetch_b: tuple[int, int] | None = None  # the (columns, k) ahead of each read of B to prefetch
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Hand over the sums of every `depth` k and start afresh: Partial Output, and with a scale, block scaling.
+
+    `combine(total, sums, row, column, block)` gives the new total of one vector of a row; totals start at zero.
+    """
+
+    depth: Index
+    total: Element
+    combine: Callable[[Value, Value, Index, Index, Value], Value]
+
+
+@dataclass(frozen=True)
+class Product:
+    """`a` is addressed (row, k), `b` (column, k), and `c` and `d` (column, row)."""
+
+    a: View
+    b: View
+    d: View
+    rows: Index
+    columns: Index
+    depth: Index
+    c: View | None = None
+    add_to_d: Value | None = None  # a run-time condition
+    fold: Fold | None = None
+
+
+def emit_mma(schedule: Schedule, product: Product) -> None:
+    _Walk(schedule, product).emit()
+
+
+class _Span(NamedTuple):
+    """A tile's place along one axis: it computes `size` positions and keeps `valid` of them."""
+
+    start: Index
+    size: int
+    valid: Index
+    is_ragged: bool = False
+
+
+class _Walk:
+    def __init__(self, schedule: Schedule, product: Product) -> None:
+        self.schedule, self.product, self.step = schedule, product, schedule.step
+        self.function = product.d.base.function
+        self.along_k = schedule.lanes == "k"
+        self.step_depth = self.step.group * (self.step.lanes if self.along_k else 1)
+        self.chunk = lcm(self.step_depth, product.a.k.group, product.b.k.group)
+        self.row_terms = self.function.allocate(f"[{schedule.tile.rows} x i32]") if self.step.b.zero_point else None
+        assert not (product.fold and (product.c or self.row_terms is not None))
+
+    def emit(self) -> None:
+        self.step.begin(self.function)
+        if self.schedule.columns_outermost and self.row_terms is None:
+            self._each_column(lambda columns: self._each_strip(lambda rows: self._tile(rows, columns)))
+        else:
+            self._each_strip(self._strip)
+
+    def _strip(self, rows: _Span) -> None:
+        if self.row_terms is not None:
+            self._sum_rows(self.row_terms, rows)
+        self._each_column(lambda columns: self._tile(rows, columns))
+
+    def _each_strip(self, body: Callable[[_Span], None]) -> None:
+        function, rows, full = self.function, self.product.rows, self.schedule.tile.rows
+        heights = self.step.heights(full)
+        if isinstance(rows, int):
+            with _repeat(function, rows // full, full) as starts:
+                for start in starts:
+                    body(_Span(start, full, full))
+            if left := rows % full:
+                body(_Span(rows - left, min(height for height in heights if height >= left), left))
+            return
+        every_height = len(heights) == full
+        position = function.variable(0)
+        with function.forever() as leave_if:
+            start = position.value
+            remaining = rows - start
+            leave_if(remaining <= 0)
+            height = minimum(remaining, full)
+            if every_height and self.product.a.outer.group == 1:
+                # The last two strips share their rows evenly, since a very low tile cannot hide latency.
+                height = select((remaining > full) & (remaining < 2 * full), (remaining + 1) // 2, height)
+            for below, size in zip((0, *heights), heights, strict=False):
+                with function.when(height.eq(size) if every_height else (height > below) & (height <= size)):
+                    body(_Span(start, size, size if every_height else height))
+            position.value = start + height
+
+    def _each_column(self, body: Callable[[_Span], None]) -> None:
+        """Full tiles, then half tiles where those are still wide, then single vectors that stop at the edge."""
+        columns, full = self.product.columns, self.schedule.tile.columns
+        narrowest = 1 if self.along_k else self.step.lanes
+        widths = [full]
+        if not self.along_k and full % (2 * narrowest) == 0 and full >= 4 * narrowest:
+            widths.append(full // 2)
+        done: Index = 0
+        for width in widths:
+            count = (columns - done) // width
+            with _repeat(self.function, count, width) as starts:
+                for start in starts:
+                    body(_Span(done + start, width, width))
+            done = done + count * width
+        is_ragged = narrowest > 1 and not (isinstance(columns, int) and columns % narrowest == 0)
+        with _repeat(self.function, (columns - done + (narrowest - 1)) // narrowest, narrowest) as starts:
+            for start in starts:
+                body(_Span(done + start, narrowest, columns - (done + start), is_ragged))
+
+    def _tile(self, rows: _Span, columns: _Span) -> None:
+        product, step, function = self.product, self.step, self.function
+        tile = Tile(rows.size, columns.size)
+        lanes = tile.columns if self.along_k else step.lanes
+        edge = columns.valid if columns.is_ragged else None
+        a, b = product.a.moved(rows.start), product.b.moved(columns.start).bounded(outer=edge)
+        d = product.d.moved(columns.start, rows.start).bounded(outer=edge)
+        sums = DotGrid(function, step, tile) if self.along_k else step.accumulator(function, tile, rows.valid)
+        is_main = tile == self.schedule.tile
+
+        def write(row: Index, column: int, vector: Value, *, add: bool) -> None:
+            element = product.fold.total if product.fold else step.sums
+            if self.row_terms is not None:
+                vector = vector - (self.row_terms + row * 4).load(vector.type.scalar)
+            if add:
+                vector = vector + d.moved(k=row).block(column, lanes, 0, 1, element)
+            d.write(column, row, vector, element)
+
+        if self.schedule.prefetch_result and is_main:
+            for row in range(tile.rows):
+                width = tile.columns * d.element.size
+                for offset in (*range(0, width, CACHE_LINE), width - 1):
+                    (d.address(0, row) + offset).prefetch()
+        if product.fold:
+            read_rows = self._fold(product.fold, sums, a, b, rows, columns)
+        else:
+            if product.c is None:
+                sums.zero()
+            else:
+                c = product.c.moved(columns.start, rows.start).bounded(outer=edge)
+                sums.load(lambda row, column: c.moved(k=row).block(column, lanes, 0, 1, step.sums))
+            self._sum_over_k(sums, a, b, product.depth, columns.size, self.schedule.unroll if is_main else 1)
+            read_rows = sums.read_rows
+        if product.add_to_d is None:
+            read_rows(lambda row, column, vector: write(row, column, vector, add=False))
+            return
+        with function.either(product.add_to_d) as (adding, storing):
+            with adding:
+                read_rows(lambda row, column, vector: write(row, column, vector, add=True))
+            with storing:
+                read_rows(lambda row, column, vector: write(row, column, vector, add=False))
+
+    def _sum_over_k(self, sums: Accumulator, a: View, b: View, depth: Index, width: int, unroll: int = 1) -> None:
+        if a.padded and b.padded and self.chunk == self.step_depth:
+            depth = (depth + (self.chunk - 1)) // self.chunk * self.chunk
+        for chunk in dict.fromkeys((self.chunk * unroll, self.chunk)):
+            count = depth // chunk
+            with _repeat(self.function, count, 1) as indices:
+                for index in indices:
+                    a_here, b_here = a.advanced(index, chunk), b.advanced(index, chunk)
+                    for k in range(0, chunk, self.step_depth):
+                        sums.step(a_here, b_here, k)
+                    self._prefetch_b(b_here, width, chunk)
+            a, b, depth = a.advanced(count, chunk), b.advanced(count, chunk), depth % chunk
+        if self.chunk == 1 or (a.padded and b.padded and self.chunk == self.step_depth):
+            return
+        for k in range(0, self.chunk, self.step_depth):
+            if not isinstance(depth, int) or depth > k:
+                with self.function.when(depth > k):
+                    sums.step(a.bounded(k=depth), b.bounded(k=depth), k)
+
+    def _prefetch_b(self, b: View, width: int, chunk: int) -> None:
+        if self.schedule.prefetch_b is None:
+            return
+        ahead, size = b.moved(*self.schedule.prefetch_b), b.element.size
+        if self.along_k:
+            lines = [(column, k) for column in range(width) for k in range(0, chunk, CACHE_LINE // size)]
+        else:
+            group = b.stored_group
+            per_line = min(CACHE_LINE // (group * size), b.outer.group if b.outer.group > 1 else width)
+            lines = [(column, k) for k in range(0, chunk, group) for column in range(0, width, per_line)]
+        for column, k in lines:
+            ahead.address(column, k).prefetch()
+
+    def _fold(
+        self, fold: Fold, sums: Accumulator, a: View, b: View, rows: _Span, columns: _Span
+    ) -> Callable[[Callable[[Index, int, Value], None]], None]:
+        """Run the K loop a block at a time, and give the way to read the totals."""
+        function, depth = self.function, self.product.depth
+        lanes = columns.size if self.along_k else self.step.lanes
+        vector = register_type(fold.total).vector(lanes)
+        # Rows named by constants leave this in registers; a matrix unit's run-time rows leave it on the stack.
+        totals = function.allocate(f"[{rows.size * columns.size // lanes} x {vector}]", alignment=16)
+
+        def place(row: Index, column: int) -> Value:
+            return totals + (row * columns.size + column) * fold.total.size
+
+        for row in range(rows.size):
+            for column in range(0, columns.size, lanes):
+                place(row, column).store(function.constant(vector, 0))
+        with function.loop(0, (depth + fold.depth - 1) // fold.depth) as block:
+
+            def combine(row: Index, column: int, part: Value) -> None:
+                total = place(row, column).load(vector)
+                place(row, column).store(fold.combine(total, part, rows.start + row, columns.start + column, block))
+
+            k = block * fold.depth
+            sums.zero()
+            self._sum_over_k(sums, a.moved(k=k), b.moved(k=k), minimum(depth - k, fold.depth), columns.size)
+            sums.read_rows(combine)
+        return lambda sink: sums.read_rows(lambda row, column, _: sink(row, column, place(row, column).load(vector)))
+
+    def _sum_rows(self, terms: Value, rows: _Span) -> None:
+        """B's zero point adds that many times a row's sum of A to each of the row's results."""
+        function, step = self.function, self.step
+        assert step.multiply
+        width = step.lanes * step.group
+        ones = function.constant(register_type(step.b).vector(width), 1)
+        depth = function.index(self.product.depth)
+        with function.loop(0, rows.valid) as row:
+            a = self.product.a.moved(rows.start + row)
+            total = Variable(function, step.sums_type)
+            total.value = function.constant(step.sums_type, 0)
+            with function.loop(0, depth // width) as index:
+                total.value = step.multiply(total.value, a.advanced(index, width).block(0, 1, 0, width, step.a), ones)
+            with function.when((depth % width).ne(0)):
+                edge = replace(a, padded=False).bounded(k=depth)  # its padding may end before a whole vector
+                last = edge.advanced(depth // width, width).block(0, 1, 0, width, step.a)
+                total.value = step.multiply(total.value, last, ones)
+            (terms + row * 4).store(sum_lanes(total.value) * step.b.zero_point)
+
+
+@contextmanager
+def _repeat(function: Function, count: Index, step: int) -> Iterator[list[Index]]:
+    """The position of a loop's body, as a list: empty, and no loop, when it is known never to run."""
+    if isinstance(count, int) and count <= 1:
+        yield [0] * count
+        return
+    with function.loop(0, count) as index:
+        yield [index * step]

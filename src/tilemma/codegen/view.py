@@ -1,0 +1,201 @@
+"""The loader: a matrix in memory as a layout plus a decoder. Every emitter reads and writes through it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from math import gcd
+
+from tilemma.codegen.convert import convert
+from tilemma.codegen.memory import load_first, store_first
+from tilemma.formats.elements import Element
+from tilemma.ir import Index, Type, Value, concatenate, select
+from tilemma.isa.base import VectorUnit, register_type
+from tilemma.layout.offsets import offset
+
+SEGMENT_BYTES = 16
+"""Shuffles are cheapest when they stay within segments of this size, on every instruction set."""
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One mode of a layout, `(group, rest):(inner, stride)`, with strides in bytes. A group of 1 is a flat mode."""
+
+    stride: Index
+    group: int = 1
+    inner: Index = 0
+    valid: Index | None = None  # positions from here on read as zero and are not written; None is unchecked
+
+    def offset(self, position: Index) -> Index:
+        if isinstance(position, int) and position == 0:
+            return 0
+        if self.group == 1:
+            return position * self.stride
+        if isinstance(position, int) and position < self.group:
+            return position * self.inner
+        result: Index = offset(position, (self.group, 0), (self.inner, self.stride))
+        return result
+
+    def steps_by(self, nbytes: int) -> bool:
+        """Whether neighbouring positions are known to be `nbytes` apart."""
+        step = self.stride if self.group == 1 else self.inner
+        return isinstance(step, int) and step == nbytes
+
+    def run(self, wanted: int, nbytes: int) -> int:
+        """The length of the pieces, `nbytes` a position, in which `wanted` aligned positions are contiguous."""
+        if not self.steps_by(nbytes):
+            return 1
+        return wanted if self.group == 1 else gcd(wanted, self.group)
+
+    def after(self, position: Index) -> Axis:
+        return self if self.valid is None else replace(self, valid=self.valid - position)
+
+
+@dataclass(frozen=True)
+class View:
+    """A matrix addressed by (outer, k). Lanes run along outer: A's row, B's column, or a result's column.
+
+    Positions given to the reading methods are relative to `base`, and must not carry into another group of an
+    axis unless `base` is at the start of one.
+    """
+
+    unit: VectorUnit
+    base: Value
+    element: Element
+    outer: Axis
+    k: Axis
+    padded: bool = False  # whole vectors and groups can be read and written, and k's padding is zero
+
+    @property
+    def transposed(self) -> View:
+        return replace(self, outer=self.k, k=self.outer)
+
+    def address(self, outer: Index, k: Index) -> Value:
+        return self.base + self.outer.offset(outer) + self.k.offset(k)
+
+    def moved(self, outer: Index = 0, k: Index = 0) -> View:
+        return replace(self, base=self.address(outer, k), outer=self.outer.after(outer), k=self.k.after(k))
+
+    def advanced(self, count: Index, k: int) -> View:
+        """Moved by `count` times `k`, a whole number of groups; loops use it because it needs no division."""
+        return replace(self, base=self.base + count * self.k.offset(k), k=self.k.after(count * k))
+
+    def bounded(self, outer: Index | None = None, k: Index | None = None) -> View:
+        """The same matrix, ending after so many positions."""
+        if self.padded:
+            return self
+        return replace(
+            self,
+            outer=self.outer if outer is None else replace(self.outer, valid=outer),
+            k=self.k if k is None else replace(self.k, valid=k),
+        )
+
+    @property
+    def stored_group(self) -> int:
+        """The consecutive k that lie together between one outer position and the next."""
+        return self.k.group if self.k.group > 1 and self.k.steps_by(self.element.size) else 1
+
+    def is_dense(self, group: int) -> bool:
+        return group == self.stored_group and self.outer.steps_by(group * self.element.size)
+
+    def block(self, outer: int, count: int, k: int, group: int, to: Element) -> Value:
+        """One vector of `count` outer positions, each with `group` consecutive k."""
+        return convert(self.unit, self._raw_block(outer, count, k, group), self.element, to)
+
+    def splat(self, outer: int, count: int, k: int, group: int, to: Element) -> Value:
+        """One position's `group` consecutive k, repeated `count` times."""
+        run = self._run(outer, k, group)
+        whole = run if group == 1 else run.view(Type.integer(8 * run.type.nbytes))
+        return convert(self.unit, whole.shuffle([0] * count).view(run.type.scalar), self.element, to)
+
+    def transposing_steps(self, count: int, group: int, to: Element) -> int:
+        """How many blocks `blocks` gets from one transposition in registers; 0 if it has none to do."""
+        steps = SEGMENT_BYTES // (group * to.size)
+        along_k = self.k.run(steps * group, self.element.size) == steps * group
+        return steps if steps > 1 and along_k and count % steps == 0 and not self._has_lanes() else 0
+
+    def blocks(self, outer: int, count: int, steps: int, group: int, to: Element) -> list[Value]:
+        """The first `steps` blocks along k."""
+        if steps != self.transposing_steps(count, group, to):
+            return [self.block(outer, count, step * group, group, to) for step in range(steps)]
+        rows = [
+            concatenate([self._run(outer + position, 0, steps * group) for position in range(first, count, steps)])
+            for first in range(steps)
+        ]
+        units = [convert(self.unit, row, self.element, to).view(Type.integer(group * to.bits)) for row in rows]
+        return [vector.view(register_type(to)) for vector in _transpose_segments(units)]
+
+    def write(self, outer: int, k: Index, vector: Value, source: Element) -> None:
+        """Store one vector along outer, with `stored_group` k at each position."""
+        vector = convert(self.unit, vector, source, self.element)
+        function, group = vector.function, self.stored_group
+        if not self.is_dense(group):
+            for lane in range(vector.type.lanes):
+                address = self.address(outer + lane, k)
+                if self.outer.valid is not None:
+                    address = select(function.index(self.outer.valid) > outer + lane, address, function.staging(8))
+                address.store(vector.lane(lane))
+        elif self.outer.valid is None:
+            self.address(outer, k).store(vector)
+        else:
+            store_first(self.unit, self.address(outer, k), vector, (self.outer.valid - outer) * group)
+
+    def _has_lanes(self) -> bool:
+        """Whether a load along outer works. A bound inside a stored group needs each position read by itself."""
+        group = self.stored_group
+        return self.is_dense(group) and (group == 1 or self.k.valid is None)
+
+    def _raw_block(self, outer: int, count: int, k: int, group: int) -> Value:
+        if count > 1 and self.outer.steps_by(0):
+            return self._run(outer, k, group).shuffle(list(range(group)) * count)
+        if count == 1 or not self._has_lanes():
+            return concatenate([self._run(outer + position, k, group) for position in range(count)])
+        stored = self.stored_group
+        rows = [self._lanes(outer, count, first) for first in range(k - k % stored, k + group, stored)]
+        wanted = [divmod(k % stored + step, stored) for step in range(group)]
+        return concatenate(rows).shuffle(
+            (row * count + position) * stored + inner for position in range(count) for row, inner in wanted
+        )
+
+    def _lanes(self, outer: int, count: int, k: int) -> Value:
+        group = self.stored_group
+        piece = self.outer.run(count, group * self.element.size)
+        return concatenate(
+            [
+                self._load(first, k, piece * group, self.outer.after(first).valid, self.k.after(k).valid, group)
+                for first in range(outer, outer + count, piece)
+            ]
+        )
+
+    def _run(self, outer: int, k: int, length: int) -> Value:
+        piece = self.k.run(length, self.element.size)
+        return concatenate(
+            [
+                self._load(outer, first, piece, self.k.after(first).valid, self.outer.after(outer).valid)
+                for first in range(k, k + length, piece)
+            ]
+        )
+
+    def _load(
+        self, outer: int, k: int, lanes: int, left_along: Index | None, left_across: Index | None, group: int = 1
+    ) -> Value:
+        """Contiguous elements, given the positions left in their own direction and in the other."""
+        function = self.base.function
+        vector, address = register_type(self.element).vector(lanes), self.address(outer, k)
+        single = lanes == group
+        for left in (left_across, left_along if single else None):
+            if left is not None:
+                address = select(function.index(left) > 0, address, function.zeros(vector.nbytes))
+        if left_along is None or single:
+            return address.load(vector)
+        return load_first(self.unit, address, vector, left_along * group)
+
+
+def _transpose_segments(vectors: list[Value]) -> list[Value]:
+    """Transpose the square that n vectors form in each segment of n lanes, by rounds of interleaving."""
+    size, lanes = len(vectors), vectors[0].type.lanes
+    half = size // 2
+    low = [start + i + side * lanes for start in range(0, lanes, size) for i in range(half) for side in (0, 1)]
+    high = [lane + half for lane in low]
+    for _ in range(size.bit_length() - 1):
+        vectors = [vectors[i].shuffle(mask, vectors[i + half]) for i in range(half) for mask in (low, high)]
+    return vectors

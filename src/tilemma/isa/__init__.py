@@ -1,0 +1,1 @@
+"""The instruction sets, one module each. Nothing outside this package names an instruction."""

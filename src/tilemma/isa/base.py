@@ -1,0 +1,134 @@
+"""What an instruction set tells the emitters: its vector unit and its multiply-accumulate steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from tilemma.formats.elements import Element
+from tilemma.ir import F32, F64, Function, Index, Type, Value
+from tilemma.isa.grid import VectorGrid
+from tilemma.runtime.compiler import Target
+
+
+def register_type(element: Element) -> Type:
+    """The scalar type that carries an element. Narrow floats travel as their bits."""
+    if element.is_float and element.encoding is None:
+        return F64 if element.bits == 64 else F32
+    return Type.integer(element.bits, signed=element.kind == "signed")
+
+
+@dataclass(frozen=True, eq=False)
+class VectorUnit:
+    """The vector hardware that one function is compiled for."""
+
+    target: Target
+    nbytes: int
+    registers: int
+    has_fma: bool = False
+    converts_float16: bool = False
+    masked_sizes: frozenset[int] = frozenset()  # the element sizes, in bytes, with masked loads and stores
+    attributes: tuple[str, ...] = ()  # for every function compiled for this unit
+
+    def multiply_add(self, a: Value, b: Value | float, c: Value | float) -> Value:
+        """a * b + c, rounded once where the hardware can."""
+        return a.intrinsic("fma", b, c) if self.has_fma and a.type.is_float else a * b + c
+
+
+class Operand(Protocol):
+    """A matrix addressed by (outer, k), where outer is A's row or B's column. `codegen.View` is the one reader."""
+
+    def block(self, outer: int, count: int, k: int, group: int, to: Element) -> Value:
+        """One vector of `count` outer positions, each with `group` consecutive k."""
+
+    def splat(self, outer: int, count: int, k: int, group: int, to: Element) -> Value:
+        """One position's `group` consecutive k, repeated `count` times."""
+
+    def is_dense(self, group: int) -> bool:
+        """Whether `block` is one contiguous load for this group."""
+
+
+RowSource = Callable[[Index, int], Value]
+RowSink = Callable[[Index, int, Value], None]
+
+
+class Accumulator(Protocol):
+    """A register tile of sums. Rows pass in and out as (row, first column, vector of `Step.lanes` sums)."""
+
+    def zero(self) -> None: ...
+
+    def load(self, source: RowSource) -> None: ...
+
+    def step(self, a: Operand, b: Operand, k: int) -> None:
+        """Add the products of `Step.group` consecutive k."""
+
+    def read_rows(self, sink: RowSink) -> None: ...
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One multiply-accumulate instruction, and the register tile that keeps it busy."""
+
+    instruction: str
+    unit: VectorUnit
+    a: Element
+    b: Element
+    sums: Element
+    group: int  # consecutive k that one instruction sums into a lane
+    tile: Tile
+    # (sums, a, b) -> sums, lane by lane; None for matrix instructions, which bring their own accumulator.
+    multiply: Callable[[Value, Value, Value], Value] | None
+    a_in_panels: bool = False  # whether A is packed like B, in panels of `tile.rows`, rather than as plain rows
+
+    def __post_init__(self) -> None:
+        assert self.tile.columns % self.lanes == 0, f"{self.instruction}: {self.tile} is not whole vectors wide"
+        assert not self.a.zero_point, "only B's zero point is corrected for"
+
+    @property
+    def lanes(self) -> int:
+        """Sums in one vector."""
+        return self.unit.nbytes // self.sums.size
+
+    @property
+    def sums_type(self) -> Type:
+        return register_type(self.sums).vector(self.lanes)
+
+    def accepts(self, a: Element, b: Element, sums: Element) -> bool:
+        same_sums = (self.sums.is_float, self.sums.bits) == (sums.is_float, sums.bits)
+        return same_sums and self.a.holds(a) and self.b.holds(b)
+
+    def heights(self, rows: int) -> tuple[int, ...]:
+        """The tile heights to compile, rising to `rows`. With gaps, A must be readable up to the next height."""
+        return tuple(range(1, rows + 1))
+
+    def accumulator(self, function: Function, tile: Tile, valid_rows: Index) -> Accumulator:
+        """Only the first `valid_rows` rows are loaded and read. It is `tile.rows` unless `heights` has gaps."""
+        return VectorGrid(function, self, tile)
+
+    def begin(self, function: Function) -> None:
+        """Prepare a function that is about to use this step."""
+
+
+@dataclass(frozen=True, eq=False)
+class InstructionSet:
+    name: str
+    unit: VectorUnit
+    steps: tuple[Step, ...]  # fastest first
+
+    @property
+    def target(self) -> Target:
+        return self.unit.target
+
+    def step_for(self, a: Element, b: Element, sums: Element, *, lanewise: bool = False) -> Step:
+        """The fastest step that loses nothing of these operands; `lanewise` rules out matrix instructions."""
+        return next(step for step in self.steps if step.accepts(a, b, sums) and (step.multiply or not lanewise))
+
+    def atom_step(self, a: Element, b: Element, sums: Element, depth: int) -> Step:
+        """The step behind an atom that is `depth` deep, which never sums more k at once than the atom does."""
+        return next(step for step in self.steps if step.accepts(a, b, sums) and depth % step.group == 0)

@@ -1,0 +1,1 @@
+"""What generated code needs in order to run: a compiler, entry points, threads and memory."""

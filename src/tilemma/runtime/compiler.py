@@ -1,0 +1,129 @@
+"""Compile LLVM text and load it into this process."""
+
+from __future__ import annotations
+
+import os
+import platform
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from itertools import count
+from typing import Any, NamedTuple
+
+from tilemma.ir import Module
+from tilemma.runtime.symbols import keep_forever, supply_symbols
+
+compile_lock = threading.RLock()
+"""Held around every use of LLVM and across fork, so that a child never inherits a lock from mid-compilation."""
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=compile_lock.acquire, after_in_parent=compile_lock.release, after_in_child=compile_lock.release
+    )
+
+_MACHINE = platform.machine().lower()
+HOST_ARCHITECTURE = {"amd64": "x86_64", "arm64": "aarch64"}.get(_MACHINE, _MACHINE)
+_serial_numbers = count()
+
+
+class Target(NamedTuple):
+    """An architecture and explicit feature flags. A CPU's name could promise what a hypervisor hides."""
+
+    architecture: str = HOST_ARCHITECTURE
+    features: frozenset[str] = frozenset()
+
+
+BASELINE = Target()
+
+
+class Routine:
+    """A module whose last function is its entry point. It is compiled when first asked for, and never freed."""
+
+    def __init__(self, module: Module, target: Target = BASELINE) -> None:
+        self.name = module.functions[-1].name
+        self.text = str(module)
+        self.target = target
+        self._address = 0
+
+    @property
+    def address(self) -> int:
+        if not self._address:
+            with compile_lock:
+                self._address = self._address or self._load()
+        return self._address
+
+    @property
+    def assembly(self) -> str:
+        with self._parsed() as module:
+            return str(_machine(self.target).emit_assembly(module))
+
+    @property
+    def object_code(self) -> bytes:
+        with self._parsed() as module:
+            return bytes(_machine(self.target).emit_object(module))
+
+    def _load(self) -> int:
+        symbol = f"{self.name}.{next(_serial_numbers)}"
+        with self._parsed() as module:
+            for function in module.functions:
+                if function.name == self.name:
+                    function.name = symbol
+                elif not function.is_declaration:
+                    function.linkage = "internal"
+            code = _machine(self.target).emit_object(module)
+        engine = _engine()
+        engine.add_object_file(_llvm().ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        return int(engine.get_function_address(symbol))
+
+    @contextmanager
+    def _parsed(self) -> Iterator[Any]:
+        """The verified module, with its variables in registers. The emitters leave nothing else to optimise."""
+        with compile_lock:
+            llvm, machine = _llvm(), _machine(self.target)
+            with llvm.create_context() as context, llvm.parse_assembly(self.text, context) as module:
+                module.triple = machine.triple
+                module.data_layout = str(machine.target_data)
+                module.verify()
+                with (
+                    llvm.create_pipeline_tuning_options() as options,
+                    llvm.create_pass_builder(machine, options) as builder,
+                    llvm.create_new_module_pass_manager() as passes,
+                ):
+                    passes.add_sroa_pass()
+                    passes.add_simplify_cfg_pass()
+                    passes.run(module, builder)
+                yield module
+
+
+@cache
+def _llvm() -> Any:
+    from llvmlite import binding  # noqa: PLC0415 - loading LLVM would double the time to import the package
+
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    return binding
+
+
+def _new_machine(target: Target) -> Any:
+    llvm = _llvm()
+    is_host = target.architecture == HOST_ARCHITECTURE
+    triple = llvm.get_process_triple() if is_host else f"{target.architecture}-unknown-linux-gnu"
+    features = [f"+{feature}" for feature in sorted(target.features)]
+    if target.architecture == "aarch64":
+        features.append("+reserve-x18")  # the platform's register on macOS and Windows
+    return llvm.Target.from_triple(triple).create_target_machine(features=",".join(features), opt=2, jit=True)
+
+
+_machine = cache(_new_machine)
+
+
+@cache
+def _engine() -> Any:
+    llvm = _llvm()
+    supply_symbols(llvm)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(BASELINE))
+    # Sleeping workers sit inside its code even while the interpreter shuts down.
+    keep_forever(engine)
+    return engine

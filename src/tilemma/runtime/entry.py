@@ -1,0 +1,93 @@
+"""Native entry points: generated functions that Python calls as builtins, for about 40 ns a call.
+
+They trust their arguments completely, so they are never public.
+"""
+
+import ctypes
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tilemma.ir import I32, I64, PTR, VOID, Function, Module, Value
+from tilemma.runtime.compiler import Routine
+from tilemma.runtime.symbols import keep_forever, python_api
+
+_METH_FASTCALL = 0x80
+_HEADER_BYTES = object.__basicsize__
+_WRITEABLE_FLAG = 0x400
+
+
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+class PythonObject:
+    """A borrowed `PyObject *`. The array properties read NumPy's struct, which works for every dtype."""
+
+    def __init__(self, pointer: Value) -> None:
+        self.pointer = pointer
+
+    def is_(self, thing: object) -> Value:
+        return self.pointer.eq(id(thing))
+
+    def has_exact_type(self, kind: type) -> Value:
+        return (self.pointer + (_HEADER_BYTES - 8)).load(PTR).eq(id(kind))
+
+    @property
+    def bytes_data(self) -> Value:
+        return self.pointer + (bytes.__basicsize__ - 1)
+
+    @property
+    def data(self) -> Value:
+        return (self.pointer + _HEADER_BYTES).load(PTR)
+
+    @property
+    def ndim(self) -> Value:
+        return (self.pointer + (_HEADER_BYTES + 8)).load(I32).cast(I64)
+
+    def extent(self, axis: Value) -> Value:
+        return ((self.pointer + (_HEADER_BYTES + 16)).load(PTR) + axis * 8).load(I64)
+
+    def stride(self, axis: Value) -> Value:
+        return ((self.pointer + (_HEADER_BYTES + 24)).load(PTR) + axis * 8).load(I64)
+
+    @property
+    def dtype_address(self) -> Value:
+        return (self.pointer + (_HEADER_BYTES + 40)).load(I64)
+
+    @property
+    def is_writeable(self) -> Value:
+        return ((self.pointer + (_HEADER_BYTES + 48)).load(I32) & _WRITEABLE_FLAG).ne(0)
+
+
+def entry_function(module: Module, name: str, count: int) -> tuple[Function, list[PythonObject]]:
+    """Begin a function of `count` positional Python arguments."""
+    function = module.function(name, PTR, PTR, PTR, I64)
+    return function, [PythonObject((function.arguments[1] + 8 * i).load(PTR)) for i in range(count)]
+
+
+def return_none(function: Function) -> None:
+    none = function.constant(PTR, id(None))
+    function.call("Py_IncRef", VOID, none)
+    function.return_(none)
+
+
+@contextmanager
+def gil_released(function: Function) -> Iterator[Value]:
+    """Yields the saved thread state."""
+    state = function.call("PyEval_SaveThread", PTR)
+    yield state
+    function.call("PyEval_RestoreThread", VOID, state)
+
+
+def as_builtin(routine: Routine) -> Callable[..., Any]:
+    definition = _MethodDefinition(routine.name.encode(), routine.address, _METH_FASTCALL, None)
+    keep_forever(definition)
+    create = python_api("PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
+    builtin: Callable[..., Any] = create(ctypes.addressof(definition), None, None)
+    return builtin

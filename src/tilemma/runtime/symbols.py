@@ -1,0 +1,34 @@
+"""The only outside functions that generated code may call. LLVM ends the process on any other."""
+
+import ctypes
+import sys
+from typing import Any
+
+PYTHON_SYMBOLS = (
+    "PyBytes_FromStringAndSize",
+    "PyErr_CheckSignals",
+    "PyEval_RestoreThread",
+    "PyEval_SaveThread",
+    "PyThread_acquire_lock",
+    "PyThread_acquire_lock_timed",
+    "PyThread_release_lock",
+    "Py_IncRef",
+)
+C_SYMBOLS = ("fma",)
+
+
+def supply_symbols(llvm: Any) -> None:
+    c_library = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
+    for library, names in ((ctypes.pythonapi, PYTHON_SYMBOLS), (c_library, C_SYMBOLS)):
+        for name in names:
+            llvm.add_symbol(name, ctypes.cast(library[name], ctypes.c_void_p).value)
+
+
+def python_api(name: str, result: Any, *arguments: Any) -> Any:
+    """A function of Python's C API with our own prototype, leaving the shared `ctypes.pythonapi` entry alone."""
+    return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
+
+
+def keep_forever(thing: object) -> None:
+    """Keep an object that native code points into, even through interpreter shutdown."""
+    python_api("Py_IncRef", None, ctypes.py_object)(thing)
