@@ -1,0 +1,1 @@
+"""Races against other libraries, behind `tilemma bench` and `tilemma demo`. Not a public interface."""

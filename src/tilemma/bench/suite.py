@@ -1,0 +1,122 @@
+"""The benchmark's rows and their floors, as data."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+Shape = tuple[int, int, int]  # M, N, K
+
+# A row's short name for each operand type, and NumPy's.
+DTYPE_NAMES = {
+    "f64": "float64",
+    "f32": "float32",
+    "bf16": "bfloat16",
+    "f16": "float16",
+    "int8": "int8",
+    "int32": "int32",
+    "int64": "int64",
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    """One product to race. A floor is the least acceptable speed, as a multiple of the fastest peer's."""
+
+    group: str
+    dtype: str
+    shape: Shape
+    floor: float | None = None
+    two_thread_floor: float | None = None
+    batch: int | None = None
+    transposed_a: bool = False
+    transposed_b: bool = False
+    with_out: bool = False
+    subject: Literal["matmul", "tile", "numpy"] = "matmul"  # What races the peers.
+
+    @property
+    def name(self) -> str:
+        words = [self.group, self.dtype, "x".join(map(str, self.shape))]
+        return " ".join(words + ["a.T"] * self.transposed_a + ["b.T"] * self.transposed_b)
+
+    @property
+    def operations(self) -> int:
+        return 2 * (self.batch or 1) * math.prod(self.shape)
+
+    def floor_at(self, threads: int) -> float | None:
+        return {1: self.floor, 2: self.two_thread_floor}.get(threads)
+
+    def cut_down(self, operations: int) -> "Row":
+        """A row of the same kind within a budget: fewer matrices, then shorter long sides."""
+        row = self
+        while row.operations > operations:
+            if row.batch is not None and row.batch > 1:
+                row = replace(row, batch=row.batch // 2)
+            else:
+                extents = list(row.shape)
+                extents[extents.index(max(extents))] //= 2
+                row = replace(row, shape=(extents[0], extents[1], extents[2]))
+        return row
+
+
+def _cube(size: int) -> Shape:
+    return size, size, size
+
+
+SELF_RACE = Row("self-race", "f32", _cube(256), subject="numpy")
+KUPL_TILE = Row("kupl-tile", "f64", (32, 16, 512), 0.9, transposed_a=True, with_out=True, subject="tile")
+
+_LARGE_FLOORS = {"f64": 1.02, "f32": 1.05, "bf16": 1.03, "f16": 1.1, "int8": 0.98}
+_LARGE_SHAPES = (_cube(1024), _cube(2048), (1000, 700, 500), (512, 3072, 768))
+_STACK_FLOORS = {3: 2.0, 4: 2.0, 8: 1.1, 16: 1.1, 32: 1.1}
+_STACK_ELEMENTS = 1 << 20  # 8 MB of float64 an operand.
+
+
+def _rows() -> Iterator[Row]:
+    yield SELF_RACE
+    yield KUPL_TILE
+    for dtype, floor in _LARGE_FLOORS.items():
+        for shape in _LARGE_SHAPES:
+            yield Row("large", dtype, shape, floor, floor)
+    yield Row("wide-integer", "int32", _cube(512), 2.0)
+    yield Row("wide-integer", "int64", _cube(512), 1.0)
+    for dtype in ("f64", "f32"):
+        yield Row("tiny", dtype, _cube(8), 1.0, with_out=True)
+    for dtype in ("f64", "f32"):
+        for shape in ((32, 16, 512), _cube(64), _cube(256)):
+            yield Row("small", dtype, shape, 1.0)
+    for dtype, floor in (("bf16", 2.0), ("int8", 1.3)):
+        for shape in ((32, 16, 512), _cube(64)):
+            yield Row("small", dtype, shape, floor)
+    for dtype in _LARGE_FLOORS:
+        for transposed in (False, True):
+            yield Row("one-row", dtype, (1, 4096, 4096), 1.0, 1.0, transposed_b=transposed)
+    for dtype in ("f64", "f32", "bf16"):
+        for transposed in (False, True):
+            floor = 1.9 if dtype == "f32" and not transposed else 1.4
+            for m in (4, 16):
+                yield Row("few-rows", dtype, (m, 4096, 4096), floor, 1.4, transposed_b=transposed)
+    for size, floor in _STACK_FLOORS.items():
+        yield Row("stacks", "f64", _cube(size), floor, batch=_STACK_ELEMENTS // size**2)
+
+
+SUITE = tuple(_rows())
+
+DEMO = (KUPL_TILE, *(Row("large", dtype, _cube(1024)) for dtype in _LARGE_FLOORS))
+
+
+def _has_word(name: str, word: str) -> bool:
+    # "f16" must not find "bf16", nor "16" find "160"; "4096" finds "1x4096x4096".
+    return re.search(rf"(?<![a-wyz0-9]){re.escape(word)}(?!(?<=\d)\d)", name, re.IGNORECASE) is not None
+
+
+def select(filters: Sequence[str], rows: Sequence[Row] = SUITE) -> list[Row]:
+    """The rows whose name has every word of some filter; all of them when there is no filter."""
+    chosen: set[Row] = set()
+    for text in filters or [""]:
+        found = [row for row in rows if all(_has_word(row.name, word) for word in text.split())]
+        if not found:
+            raise ValueError(f"no row matches the filter {text!r}; `tilemma bench --list` shows their names")
+        chosen.update(found)
+    return [row for row in rows if row in chosen]

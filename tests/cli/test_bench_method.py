@@ -1,0 +1,110 @@
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tilemma.bench import screening, suite, timing
+from tilemma.bench.contender import Contender
+from tilemma.bench.peers import NUMPY, PEERS, Peer
+from tilemma.bench.problem import Problem
+from tilemma.bench.suite import Row
+
+
+def names(*filters):
+    return [row.name for row in suite.select(filters)]
+
+
+def test_each_row_is_found_by_its_own_name():
+    assert len(set(names())) == len(suite.SUITE)
+    for row in suite.SUITE:
+        assert row.name in names(row.name)
+
+
+def test_filters_match_whole_words():
+    assert names("f16 large 1024") == ["large f16 1024x1024x1024"]
+    assert names("stacks 3", "TINY f64") == ["tiny f64 8x8x8", "stacks f64 3x3x3"]
+
+
+def test_floors_depend_on_threads():
+    row = suite.select(["few-rows f32 16"])[0]
+    assert [row.floor_at(threads) for threads in (1, 2, 4)] == [1.9, 1.4, None]
+
+
+@pytest.mark.parametrize("dtype", suite.DTYPE_NAMES)
+def test_the_check_finds_one_missing_term(dtype):
+    problem = Problem(Row("test", dtype, (5, 7, 4096), transposed_b=True))
+    a, b = (operand.astype(problem.result_dtype) for operand in (problem.a, problem.b))
+    assert problem.b.flags.f_contiguous
+    result = a @ b
+    assert problem.fault(result) is None
+    result[-1, -1] = a[-1, 1:] @ b[1:, -1]
+    assert problem.fault(result).startswith("1 of 35")
+
+
+def test_the_check_finds_nan_and_a_wrong_shape():
+    problem = Problem(Row("test", "f32", (2, 3, 4)))
+    assert problem.fault(np.full((2, 3), np.nan, np.float32)).startswith("6 of 6")
+    assert "shape" in problem.fault((problem.a @ problem.b)[None])
+
+
+@pytest.mark.parametrize("peer", PEERS, ids=lambda peer: peer.name)
+def test_every_peer_computes_the_product(peer):
+    if peer.missing_modules:
+        pytest.skip(f"{peer.name} is not installed")
+    checked = 0
+    rows = {row.cut_down(1 << 16) for row in suite.SUITE}
+    for row, threads in itertools.product(rows, (2, 1)):
+        problem = Problem(replace(row, shape=(24, 32, 40)))
+        if row.dtype == "int8":
+            problem.b //= 2  # Without VNNI some peers saturate on the full range.
+        for contender in peer.contenders(problem, threads):
+            assert problem.fault(contender.result()) is None, (contender.name, row.name)
+            checked += 1
+    assert checked
+
+
+def test_screening_keeps_only_right_peers_near_the_best(monkeypatch):
+    costs = {"best": 10, "close": 12, "behind": 20, "hopeless": 100, "wrong": 1}
+    cost_of_call, shapes_run = {}, {name: set() for name in costs}
+
+    def contenders(problem, threads):
+        for name, cost in costs.items():
+
+            def call(name=name):
+                shapes_run[name].add(problem.row.shape)
+                return problem.a @ problem.b + (name == "wrong")
+
+            cost_of_call[call] = cost
+            yield Contender(name, call)
+        yield Contender("refusing", lambda: problem.a @ problem.b[1:])
+
+    monkeypatch.setattr(timing, "estimate", lambda call, threaded: cost_of_call[call])
+    row = Row("test", "f32", (512, 256, 256))
+    entrants, dropped = screening.screen(Problem(row), [Peer("fake", (), contenders)], 1)
+    assert [entrant.contender.name for entrant in entrants] == ["best", "close"]
+    reasons = {"behind": "slower", "hopeless": "slower", "wrong": "wrong result", "refusing": "failed"}
+    assert sorted((each.name, each.reason) for each in dropped) == sorted(reasons.items())
+    assert row.shape in shapes_run["behind"]
+    assert row.shape not in shapes_run["hopeless"]
+
+
+def test_converting_to_float32_counts_only_where_it_is_exact():
+    problem = Problem(Row("test", "int8", (2, 2, 4095)))
+    problem.a[:] = problem.b[:] = 127
+    _, dropped = screening.screen(problem, [NUMPY], 1)
+    assert [(each.name, each.reason) for each in dropped] == [("numpy-f32", "wrong result")]
+
+
+@pytest.mark.parametrize(("threaded", "one_round"), [(False, "ab"), (True, ".aaaaa.bbbbb")])
+def test_contenders_alternate(monkeypatch, threaded, one_round):
+    log = []
+    monkeypatch.setattr(timing, "pause", lambda: log.append("."))
+    monkeypatch.setattr(timing, "_MIN_RACE_SECONDS", 0)
+    times = timing.race([lambda: log.append("a"), lambda: log.append("b")], [1, 1], threaded=threaded, rounds=11)
+    assert "".join(log) == one_round * 11
+    assert [len(each) for each in times] == [11, 11]
+
+
+def test_the_ratio_pairs_rounds():
+    assert timing.speed_ratio([1, 10, 3], [2, 20, 1]) == 2
