@@ -1,0 +1,5 @@
+"""The `tilemma` command."""
+
+from tilemma.cli.app import main
+
+__all__ = ["main"]
