@@ -21,7 +21,9 @@ class DotGrid:
         for row in self.rows:
             sums = source(row, 0)
             for column in self.columns:
-                self.cells[row, column].value = sums.shuffle([column] + [len(self.columns)] * (self.kind.lanes - 1), zeros)
+                self.cells[row, column].value = sums.shuffle(
+                    [column] + [len(self.columns)] * (self.kind.lanes - 1), zeros
+                )
 
     def step(self, a: Operand, b: Operand, k: int) -> None:
         kind = self.kind

@@ -10,9 +10,6 @@ from tilemma.ir.types import BOOL, I32, I64, PTR, Type
 if TYPE_CHECKING:
     from tilemma.ir.function import Function
 
-Index: TypeAlias = "int | Value"
-"""An extent, stride or position: known while compiling, or an i64 known at run time."""
-
 
 class Value:
     """Integers wrap, floats follow IEEE 754 with no fast-math flags, and pointers advance by bytes."""
@@ -208,6 +205,10 @@ class Value:
         operands = f"{self}, {function.index(expected)}, {function.index(value)}"
         pair = function.instruction(Type.verbatim("{i64, i1}"), f"cmpxchg {operands} seq_cst seq_cst")
         return function.instruction(BOOL, f"extractvalue {pair}, 1")
+
+
+Index: TypeAlias = int | Value
+"""An extent, stride or position: known while compiling, or an i64 known at run time."""
 
 
 def select(condition: Value, if_true: Value | float, if_false: Value | float) -> Value:

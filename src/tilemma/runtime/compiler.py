@@ -99,7 +99,7 @@ class Routine:
 
 @cache
 def _llvm() -> Any:
-    from llvmlite import binding  # noqa: PLC0415 - loading LLVM would double the time to import the package
+    from llvmlite import binding  # loading LLVM would double the time to import the package
 
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
