@@ -22,7 +22,8 @@ from tilemma.runtime.compiler import Routine
 
 SUMS = {
     **{name: name for name in ("float64", "float32", "int32", "int64")},
-    **{"bfloat16": "float32", "float16": "float32", "int8": "int32", "uint8": "int32", "int16": "int32"},
+    **dict.fromkeys(("bfloat16", "float16"), "float32"),
+    **dict.fromkeys(("int8", "uint8", "int16"), "int32"),
 }
 SHAPES = [(1, 1, 1), (6, 16, 8), (7, 17, 3), (13, 9, 37), (5, 75, 66), (24, 64, 32), (3, 5, 0), (0, 4, 4), (4, 0, 4)]
 every_type = pytest.mark.parametrize("name", SUMS)
@@ -237,6 +238,40 @@ def test_fold_sees_each_block_at_its_place(isa, name, lanes):
         for block, start in enumerate(range(0, k, 16)):
             expected += multiplied(a[:, start : start + 16], b[:, start : start + 16], total) * (weights + 3 * block)
         np.testing.assert_array_equal(d, expected)
+
+
+@pytest.mark.parametrize("depth", [2, 16])
+def test_fold_stops_at_its_block_in_padded_operands(isa, depth):
+    step, program = step_of(isa, "float32"), Program(isa.unit)
+    a, b = (replace(program.view(FLOAT32), padded=True) for _ in "ab")
+    fold = Fold(depth, FLOAT32, lambda total, sums, *_: total + sums)
+    emit_mma(Schedule(step, Tile(2, 2), "k"), Product(a, b, program.view(FLOAT32, "outer"), 2, 3, 32, fold=fold))
+    a, b, d = matrix(FLOAT32, 2, 48), matrix(FLOAT32, 3, 48), matrix(FLOAT32, 3, 2, "outer")
+    a[:, 32:] = b[:, 32:] = 0
+    program(a, b, d)
+    np.testing.assert_array_equal(d, multiplied(a, b, FLOAT32))
+
+
+@pytest.mark.parametrize("name", ["float32", "bfloat16", "int8"])
+@pytest.mark.parametrize(("width", "group"), [(16, 1), (16, 2), (4, 4)])
+def test_operands_packed_for_another_step_are_read_in_place_and_repacked(isa, name, width, group):
+    element, step, program = ELEMENTS[name], step_of(isa, name), Program(isa.unit)
+    tile, a, b = Tile(2, step.lanes), program.view(element), program.view(element)
+    stored = replace(program.panels(element, width, group), padded=width % step.lanes == 0)
+    a_panels, b_panels = program.panels(step.a, 2, step.group), program.panels(step.b, step.lanes, step.group)
+    first, second = program.view(step.sums, "outer"), program.view(step.sums, "outer")
+    m, n, k = (program.word() for _ in range(3))
+    emit_copy(replace(stored, padded=True), b, n, k)
+    emit_copy(a_panels, a, m, k)
+    emit_copy(b_panels, stored, n, k)
+    emit_mma(Schedule(step, tile), Product(a, stored, first, m, n, k))
+    emit_mma(Schedule(step, tile), Product(a_panels, b_panels, second, m, n, k))
+    for m, n, k in SHAPES:
+        a, b = matrix(element, m, k), matrix(element, n, k)
+        buffers = [(element, n, k, width, group), (step.a, m, k, 2, step.group), (step.b, n, k, step.lanes, step.group)]
+        results = [matrix(step.sums, n, m, "outer") for _ in range(2)]
+        program(a, b, *(empty_panels(*buffer) for buffer in buffers), *results, m, n, k)
+        np.testing.assert_array_equal(results, [multiplied(a, b, step.sums)] * 2)
 
 
 @every_type

@@ -95,7 +95,7 @@ class _Copy:
 
     def _last_chunk(self, target: View, source: View) -> None:
         start = self.depth // self.chunk * self.chunk
-        source, target = source.bounded(k=self.depth).moved(k=start), target.moved(k=start)
+        source, target = source.read_in_steps(self.chunk).bounded(k=self.depth).moved(k=start), target.moved(k=start)
         for step, vector in enumerate(source.blocks(0, self.lanes, self.steps, self.group, target.element)):
             with self.function.when(start + step * self.group < self.depth):
                 target.write(0, step * self.group, vector, target.element)

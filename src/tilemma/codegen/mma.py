@@ -182,6 +182,7 @@ class _Walk:
                 read_rows(lambda row, column, vector: write(row, column, vector, add=False))
 
     def _sum_over_k(self, sums: Accumulator, a: View, b: View, depth: Index, width: int, unroll: int = 1) -> None:
+        a, b = a.read_in_steps(self.step_depth), b.read_in_steps(self.step_depth)
         if a.padded and b.padded and self.chunk == self.step_depth:
             depth = (depth + (self.chunk - 1)) // self.chunk * self.chunk
         for chunk in dict.fromkeys((self.chunk * unroll, self.chunk)):
@@ -220,6 +221,8 @@ class _Walk:
         function, depth = self.function, self.product.depth
         lanes = columns.size if self.along_k else self.step.lanes
         vector = register_type(fold.total).vector(lanes)
+        if not isinstance(fold.depth, int) or fold.depth % self.step_depth:
+            a, b = replace(a, padded=False), replace(b, padded=False)  # the next block follows, not zeros
         # Rows named by constants leave this in registers; a matrix unit's run-time rows leave it on the stack.
         totals = function.allocate(f"[{rows.size * columns.size // lanes} x {vector}]", alignment=16)
 

@@ -89,6 +89,12 @@ class View:
             k=self.k if k is None else replace(self.k, valid=k),
         )
 
+    def read_in_steps(self, depth: int) -> View:
+        """No longer `padded` if k's padding, to a whole vector in plain rows and else to a group, may fall short."""
+        is_plain = self.k.group == 1 and self.k.steps_by(self.element.size)
+        padding = self.unit.nbytes // self.element.size if is_plain else self.k.group
+        return self if padding % depth == 0 else replace(self, padded=False)
+
     @property
     def stored_group(self) -> int:
         """The consecutive k that lie together between one outer position and the next."""

@@ -1,7 +1,7 @@
 """Integer steps that AVX2 and AVX-512 share at their own widths."""
 
 from tilemma.formats.elements import INT8, INT8_AS_UNSIGNED, INT16, INT32, UINT8, UINT8_AS_SIGNED
-from tilemma.ir import I32, Value
+from tilemma.ir import F32, I32, Value
 from tilemma.isa.base import Step, Tile, VectorUnit
 
 
@@ -10,7 +10,9 @@ def word_pair_step(unit: VectorUnit, tile: Tile) -> Step:
     name = {32: "llvm.x86.avx2.pmadd.wd", 64: "llvm.x86.avx512.pmaddw.d.512"}[unit.nbytes]
 
     def multiply(sums: Value, a: Value, b: Value) -> Value:
-        return sums + sums.function.call(name, sums.type, a, b)
+        total = sums + sums.function.call(name, sums.type, a, b)
+        # The fence costs nothing, and stops LLVM from regrouping an unrolled loop's additions, which spills the tile.
+        return total.view(F32).intrinsic("arithmetic.fence").view(I32)
 
     return Step("vpmaddwd", unit, INT16, INT16, INT32, 2, tile, multiply)
 
