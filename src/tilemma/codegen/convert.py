@@ -29,7 +29,7 @@ def _convert_native(unit: VectorUnit, value: Value, source: Element, target: Ele
     if source.encoding:
         value = _widen(unit, value, source)
     if target.encoding:
-        return _narrow(unit, _round_to_odd(value) if value.type.scalar == F64 else value.cast(F32), target)
+        return _narrow(unit, _before_narrowing(value), target)
     value = value.cast(register_type(target))
     return value + target.zero_point if target.zero_point else value
 
@@ -54,6 +54,17 @@ def _widen(unit: VectorUnit, value: Value, source: Element) -> Value:
     else:
         result = select(magnitude.eq(sign_bit - 1) if specials == "finite" else bits.eq(sign_bit), _QUIET_NAN, result)
     return (result | (bits & sign_bit) << (32 - source.bits)).view(F32)
+
+
+def _before_narrowing(value: Value) -> Value:
+    """A float32 that rounds to any narrower float just as `value` would."""
+    if value.type.scalar == F32 or value.type.bits <= 16:
+        return value.cast(F32)
+    if value.type.bits == 64 and not value.type.is_float:
+        # Where float64 has no room for the low 11 bits, bit 11 records whether any was set.
+        is_large = (value >> 53).ne(0) & (value >> 53).ne(-1)
+        value = select(is_large, (value | (value & 0x7FF) + 0x7FF) & ~0x7FF, value)
+    return _round_to_odd(value.cast(F64))
 
 
 def _round_to_odd(value: Value) -> Value:
