@@ -31,6 +31,23 @@ def joined(kept: list[Mode]) -> Mode:
     return tuple(shape for shape, _ in kept), tuple(stride for _, stride in kept)
 
 
+def split_strides(shape: IntTuple, stride: IntTuple, group: int) -> tuple[int, int] | None:
+    """Return the strides of a mode of whole groups when written as `(group, rest)`; None if it cannot be.
+
+    A stride that no index multiplies is given as 0.
+    """
+    if product(shape) == 0:
+        return 0, 0
+    match _merged_leaves(shape, stride):
+        case []:
+            return 0, 0
+        case [(extent, step)]:
+            return step if group > 1 else 0, step * group if extent > group else 0
+        case [(extent, inner), (_, outer)] if extent == group:
+            return inner, outer
+    return None
+
+
 def _as_one_mode(kept: list[Mode]) -> Mode:
     return kept[0] if len(kept) == 1 else joined(kept)
 

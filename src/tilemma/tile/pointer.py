@@ -90,7 +90,8 @@ def checked_array(buffer: Any) -> NDArray[Any]:
 def own_layout(array: NDArray[Any]) -> tuple[Pointer, Layout]:
     """Return an array's layout, and a pointer to its first element in the memory that it spans."""
     itemsize = array.itemsize
-    if array.size and any(step % itemsize for extent, step in zip(array.shape, array.strides) if extent > 1):
+    steps = [step for extent, step in zip(array.shape, array.strides, strict=True) if extent > 1]
+    if array.size and any(step % itemsize for step in steps):
         raise ValueError(
             f"buffer has byte strides {array.strides}, which are not multiples of its item size {itemsize}; "
             "copy it with numpy.ascontiguousarray"

@@ -1,5 +1,6 @@
 """The tensor: a layout over a user's memory, checked to stay inside it."""
 
+import functools
 import math
 import sys
 from typing import Any, Self
@@ -20,7 +21,7 @@ class Tensor(Immutable):
     coordinates too. `t(coord)` is KUPL's spelling: it needs every mode, or one index as `layout(index)` does.
     """
 
-    __slots__ = ("_memory", "_origin", "dtype", "layout", "shape")
+    __slots__ = ("_memory", "_origin", "_signature", "_start", "dtype", "layout", "shape")
 
     layout: Layout
     dtype: np.dtype[Any]
@@ -28,6 +29,8 @@ class Tensor(Immutable):
     # Coordinate c is at _memory[_origin + layout(c)]. _memory is 1-D and contiguous, but may be read-only or unaligned.
     _memory: NDArray[Any]
     _origin: int
+    _start: NDArray[Any]  # _memory from _origin on: native code takes its address
+    _signature: str  # all that a prepared call depends on; a string, because that is the quickest key to look up
 
     def __new__(cls, buffer: Any, layout: Layout | None = None) -> Self:
         if layout is None:
@@ -45,6 +48,8 @@ class Tensor(Immutable):
         object.__setattr__(self, "layout", layout)
         object.__setattr__(self, "dtype", pointer.dtype)
         object.__setattr__(self, "shape", extents(layout))
+        object.__setattr__(self, "_start", self._memory[self._origin :])
+        object.__setattr__(self, "_signature", _signature(layout, self.dtype, self._memory.flags.writeable))
         return self
 
     def get_ptr(self) -> Pointer:
@@ -135,6 +140,11 @@ def make_tensor(buffer: Any, layout: Layout | None = None) -> Tensor:
     return buffer if layout is None and isinstance(buffer, Tensor) else Tensor(buffer, layout)
 
 
+@functools.lru_cache(maxsize=1024)
+def _signature(layout: Layout, dtype: np.dtype[Any], is_writable: bool) -> str:
+    return f"{'writable' if is_writable else 'read-only'} {dtype.name} {layout}"
+
+
 def _check_fit(pointer: Pointer, layout: Layout) -> None:
     offsets, origin, length = reach(layout), pointer._origin, pointer._memory.size
     if origin + offsets.start < 0:
@@ -144,7 +154,8 @@ def _check_fit(pointer: Pointer, layout: Layout) -> None:
         )
     if origin + offsets.stop > length:
         raise ValueError(
-            f"layout {layout} overruns its buffer: it needs {offsets.stop} elements, but the buffer has {length - origin}"
+            f"layout {layout} overruns its buffer: it needs {offsets.stop} elements, "
+            f"but the buffer has {length - origin}"
         )
     # Zero strides and extents of 0 or 1 let numbers of any size fit a buffer, but machine words must hold them.
     limit = sys.maxsize // pointer.dtype.itemsize

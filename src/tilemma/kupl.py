@@ -1,0 +1,71 @@
+"""KUPL's `kupl::tensor` names, in both spellings, for `from tilemma.kupl import *`."""
+
+from tilemma.atoms import (
+    KP36_16x64_F32_STORE,
+    KP36_16x64_INT32_STORE,
+    KP36_16x64x1_BF16BF16F32,
+    KP36_16x64x2_BF16BF16F32,
+    KP36_16x64x4_INT8INT8INT32,
+    KP36_32x16_F64_STORE,
+    KP36_32x16x1_F64F64F64,
+    KP36_32x16x512_F64F64F64,
+    KP36_32x32_INT32_STORE,
+    KP36_32x32x4_INT8INT8INT32,
+    MMA_16x64x1_BF16BF16F32,
+    MMA_16x64x2_BF16BF16F32,
+    MMA_16x64x4_INT8INT8INT32,
+    MMA_32x16x1_F64F64F64,
+    MMA_32x16x512_F64F64F64,
+    MMA_32x32x4_INT8INT8INT32,
+    STORE_16x64_F32,
+    STORE_16x64_INT32,
+    STORE_32x16_F64,
+    STORE_32x32_INT32,
+)
+from tilemma.layout import Int, Layout, Underscore, make_coord, make_layout, make_shape, make_stride
+from tilemma.tile import Ops, Tensor, make_tensor, make_tiled_mma, make_tiled_store, mma, store
+from tilemma.tile.tiled import TiledMma, TiledStore
+
+tensor_tiled_mma = mma
+tensor_tiled_store = store
+
+__all__ = [
+    "Int",
+    "KP36_16x64_F32_STORE",
+    "KP36_16x64_INT32_STORE",
+    "KP36_16x64x1_BF16BF16F32",
+    "KP36_16x64x2_BF16BF16F32",
+    "KP36_16x64x4_INT8INT8INT32",
+    "KP36_32x16_F64_STORE",
+    "KP36_32x16x1_F64F64F64",
+    "KP36_32x16x512_F64F64F64",
+    "KP36_32x32_INT32_STORE",
+    "KP36_32x32x4_INT8INT8INT32",
+    "Layout",
+    "MMA_16x64x1_BF16BF16F32",
+    "MMA_16x64x2_BF16BF16F32",
+    "MMA_16x64x4_INT8INT8INT32",
+    "MMA_32x16x1_F64F64F64",
+    "MMA_32x16x512_F64F64F64",
+    "MMA_32x32x4_INT8INT8INT32",
+    "Ops",
+    "STORE_16x64_F32",
+    "STORE_16x64_INT32",
+    "STORE_32x16_F64",
+    "STORE_32x32_INT32",
+    "Tensor",
+    "TiledMma",
+    "TiledStore",
+    "Underscore",
+    "make_coord",
+    "make_layout",
+    "make_shape",
+    "make_stride",
+    "make_tensor",
+    "make_tiled_mma",
+    "make_tiled_store",
+    "mma",
+    "store",
+    "tensor_tiled_mma",
+    "tensor_tiled_store",
+]
