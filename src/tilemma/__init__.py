@@ -1,0 +1,44 @@
+"""Tile-level matrix programming, and a fast `matmul`, for any CPU."""
+
+from tilemma import atoms
+from tilemma.gemm.explain import Plan, explain
+from tilemma.gemm.matmul import matmul
+from tilemma.isa.registry import available_isas, use_isa
+from tilemma.runtime.threads import get_num_threads, set_num_threads
+from tilemma.tile import (
+    Int,
+    Layout,
+    Ops,
+    Tensor,
+    make_layout,
+    make_shape,
+    make_stride,
+    make_tensor,
+    make_tiled_mma,
+    make_tiled_store,
+    mma,
+    store,
+)
+
+__all__ = [
+    "Int",
+    "Layout",
+    "Ops",
+    "Plan",
+    "Tensor",
+    "atoms",
+    "available_isas",
+    "explain",
+    "get_num_threads",
+    "make_layout",
+    "make_shape",
+    "make_stride",
+    "make_tensor",
+    "make_tiled_mma",
+    "make_tiled_store",
+    "matmul",
+    "mma",
+    "set_num_threads",
+    "store",
+    "use_isa",
+]

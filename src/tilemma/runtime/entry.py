@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from tilemma.ir import I32, I64, PTR, VOID, Function, Module, Value
+from tilemma.ir import I32, I64, PTR, VOID, Function, Module, Value, select
 from tilemma.runtime.compiler import Routine
 from tilemma.runtime.symbols import keep_forever, python_api
 
@@ -35,6 +35,10 @@ class PythonObject:
     def is_(self, thing: object) -> Value:
         return self.pointer.eq(id(thing))
 
+    def or_else(self, other: "PythonObject") -> "PythonObject":
+        """This object, or `other` in place of None."""
+        return PythonObject(select(self.is_(None), other.pointer, self.pointer))
+
     def has_exact_type(self, kind: type) -> Value:
         return (self.pointer + (_HEADER_BYTES - 8)).load(PTR).eq(id(kind))
 
@@ -59,6 +63,10 @@ class PythonObject:
     @property
     def dtype_address(self) -> Value:
         return (self.pointer + (_HEADER_BYTES + 40)).load(I64)
+
+    @property
+    def itemsize(self) -> Value:
+        return (self.dtype_address.cast(PTR) + (_HEADER_BYTES + 24)).load(I64)
 
     @property
     def is_writeable(self) -> Value:

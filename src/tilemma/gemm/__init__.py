@@ -1,0 +1,1 @@
+"""`matmul`: operand checks, the planner, and the loop nest around the three emitters."""

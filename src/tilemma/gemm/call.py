@@ -1,0 +1,84 @@
+"""Turn a recipe into the record that the driver runs: compile its routines and lay out its scratch memory."""
+
+from tilemma.codegen.copy import CACHE_LINE
+from tilemma.gemm.driver import BATCH_AXIS, CALL
+from tilemma.gemm.planner import PACKED_A_BYTES, Recipe, ceil_div, round_up
+from tilemma.gemm.routines import Storage, finisher_routine, kernel_routine, packer_routine
+from tilemma.runtime.team import SCRATCH_BYTES
+
+
+def call_record(recipe: Recipe) -> bytes:
+    problem, blocks = recipe.problem, recipe.blocks
+    row_blocks, column_blocks = ceil_div(problem.rows, blocks.rows), ceil_div(problem.columns, blocks.columns)
+    fields = {
+        "kernel": kernel_routine(recipe.kernel).address,
+        "pack_a": packer_routine(recipe.pack_a).address if recipe.pack_a else 0,
+        "pack_b": packer_routine(recipe.pack_b).address if recipe.pack_b else 0,
+        "finish": finisher_routine(recipe.finish).address if recipe.finish else 0,
+        "threads": 0 if recipe.keeps_gil else recipe.threads,
+        "tasks": ceil_div(problem.items, blocks.items) * row_blocks * column_blocks,
+        "swapped": problem.swapped,
+        "rows": problem.rows,
+        "columns": problem.columns,
+        "depth": problem.depth,
+        "items": problem.items,
+        "batch_axes": len(problem.batch),
+        "block_rows": blocks.rows,
+        "block_columns": blocks.columns,
+        "block_depth": blocks.depth,
+        "strip_rows": blocks.strip_rows,
+        "task_items": blocks.items,
+        "row_blocks": row_blocks,
+        "column_blocks": column_blocks,
+        "depth_blocks": _depth_blocks(recipe),
+        "a_depth_block": blocks.depth * problem.a.k,
+        "b_depth_block": blocks.depth * problem.b.k,
+        "b_column_block": blocks.columns * problem.b.outer,
+    }
+    for name, matrix in (("a", problem.a), ("b", problem.b), ("out", problem.out), ("bias", problem.bias)):
+        if matrix:
+            fields[f"{name}_outer"], fields[f"{name}_k"] = matrix.outer, matrix.k
+    record = CALL.pack(**fields, **scratch_layout(recipe)[0])
+    return record + b"".join(BATCH_AXIS.pack(**axis._asdict()) for axis in problem.batch)
+
+
+def scratch_layout(recipe: Recipe) -> tuple[dict[str, int], int]:
+    """Where packed B, packed A and the sums lie in a thread's scratch memory, and how many bytes they take."""
+    blocks, depth_blocks = recipe.blocks, _depth_blocks(recipe)
+    strips = ceil_div(min(blocks.rows, recipe.problem.rows), blocks.strip_rows)
+    fields, used = {}, 0
+    if recipe.pack_b:
+        fields["packed_b_outer"], used = _packed_size(recipe.pack_b.target, blocks.columns, blocks.depth)
+    if recipe.pack_a:
+        fields["packed_a"] = used
+        fields["packed_a_outer"], strip = _packed_size(recipe.pack_a.target, blocks.strip_rows, blocks.depth)
+        whole = strip * strips * depth_blocks
+        # Kept for the next block of columns if there is one; otherwise every strip reuses the same, cached, bytes.
+        if recipe.problem.columns > blocks.columns and whole <= PACKED_A_BYTES:
+            fields |= {"keeps_a": 1, "packed_a_strip": strip, "packed_a_depth_block": strip * strips}
+            used += whole
+        else:
+            used += strip
+    if recipe.sums_in_out:
+        fields |= {"sums_in_out": 1, "sums_k": recipe.problem.out.k}
+    else:
+        pitch = round_up(blocks.columns * recipe.problem.sums.size, CACHE_LINE) | CACHE_LINE
+        strip = pitch * blocks.strip_rows
+        fields |= {"sums": used, "sums_k": pitch, "sums_strip": strip if depth_blocks > 1 else 0}
+        used += strip * (strips if depth_blocks > 1 else 1)
+    if used > SCRATCH_BYTES:
+        raise MemoryError(f"a plan needs {used} bytes of scratch memory, and a thread has {SCRATCH_BYTES}")
+    return fields, used
+
+
+def _depth_blocks(recipe: Recipe) -> int:
+    return max(ceil_div(recipe.problem.depth, recipe.blocks.depth), 1)
+
+
+def _packed_size(storage: Storage, extent: int, depth: int) -> tuple[int, int]:
+    """The bytes from one panel or row to the next, and of the whole block."""
+    if storage.order == "rows":
+        return storage.pitch, storage.pitch * extent
+    # An odd number of cache lines, so that a row of the source is not written to one cache set.
+    pitch = round_up(storage.panel * round_up(depth, storage.group) * storage.element.size, CACHE_LINE) | CACHE_LINE
+    return pitch, pitch * ceil_div(extent, storage.panel)

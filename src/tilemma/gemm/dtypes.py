@@ -1,0 +1,44 @@
+"""Which types a product sums in, finishes in and returns."""
+
+from typing import NamedTuple
+
+from tilemma.formats.elements import ELEMENTS, FLOAT32, FLOAT64, INT8, INT16, INT32, UINT8, UINT64, Element
+
+
+class Types(NamedTuple):
+    sums: Element
+    working: Element  # the epilogue's
+    result: Element
+
+
+def types_for(a: Element, b: Element, result: Element | None) -> Types:
+    sums = _default_sums(a.native, b.native)
+    if result is None:
+        return Types(sums, sums, sums)
+    if result.is_float:
+        working = FLOAT64 if FLOAT64 in (result.native, sums) else FLOAT32
+        return Types(working if sums.is_float else sums, working, result)
+    if sums.is_float:
+        raise TypeError(f"an integer result ({result}) needs integer operands, not {a} and {b}; use dtype=float32")
+    if result.bits < 32:
+        raise TypeError(f"an integer result needs at least 32 bits, not {result}; use dtype=int32 or dtype=float32")
+    sums = _integer(max(sums.bits, result.bits), signed="signed" in (sums.kind, result.kind))
+    return Types(sums, sums, result)
+
+
+def _integer(bits: int, *, signed: bool) -> Element:
+    return ELEMENTS[f"{'' if signed else 'u'}int{bits}"]
+
+
+def _default_sums(a: Element, b: Element) -> Element:
+    """NumPy's promotion, at least 32 bits wide, with every narrow float counting as float16."""
+    if a.is_float or b.is_float:
+        return FLOAT32 if FLOAT32.holds(a) and FLOAT32.holds(b) else FLOAT64
+    if {a, b} <= {INT8, UINT8, INT16}:
+        return INT32
+    if a.kind == b.kind:
+        return _integer(max(a.bits, b.bits, 32), signed=a.kind == "signed")
+    signed, unsigned = (a, b) if a.kind == "signed" else (b, a)
+    if unsigned == UINT64:
+        raise TypeError(f"no integer type holds both {a} and {b}; convert one operand, to int64 or float64")
+    return _integer(max(signed.bits, 2 * unsigned.bits, 32), signed=True)

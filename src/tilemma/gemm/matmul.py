@@ -1,0 +1,130 @@
+"""`matmul`: check and plan a call once, and launch it in well under a microsecond every time after."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from tilemma.gemm.call import call_record
+from tilemma.gemm.driver import launcher
+from tilemma.gemm.fingerprint import OVERLAPS, fingerprinter
+from tilemma.gemm.operands import Array, as_array, as_output, describe
+from tilemma.gemm.options import Factors, Options, checked_options
+from tilemma.gemm.planner import plan
+from tilemma.isa.registry import current_isa, forced_isa
+from tilemma.runtime import pool
+from tilemma.runtime.cpu import host_cpu
+from tilemma.runtime.threads import checked_threads, get_num_threads
+
+_MOST_CALLS = 4096
+_OVERLAP_EFFORT = 1000  # beyond this NumPy gives up proving two arrays apart, and a temporary result is used
+_ONE, _ZERO = 1, 0
+_NO_FACTORS = bytes(16)
+
+
+class _Call:
+    """A checked and planned product, for any arrays with the same fingerprint."""
+
+    __slots__ = ("dtype", "dtypes", "launch", "record", "shape", "threads", "working")
+
+    def __init__(self, a: Array, b: Array, out: Array | None, bias: Array | None, options: Options, threads: int):
+        problem, self.shape, self.dtype = describe(a, b, out, bias, options)
+        recipe = plan(problem, current_isa(), host_cpu().caches, threads)
+        self.record, self.launch = call_record(recipe), launcher()
+        self.threads, self.working = recipe.threads, problem.epilogue.working
+        self.dtypes = [array.dtype for array in (a, b, out, bias) if array is not None]  # fingerprints point at them
+
+
+def _first_fingerprint(a: object, b: object, out: object, bias: object) -> bytes | None:
+    global _fingerprint
+    _fingerprint = fingerprinter()
+    return _fingerprint(a, b, out, bias)
+
+
+_fingerprint: Callable[[object, object, object, object], bytes | None] = _first_fingerprint
+_calls: dict[tuple[object, ...], _Call] = {}
+_plain_calls: dict[tuple[object, ...], _Call] = {}  # those with default options, an array result and no overlap
+_forced_isa, _empty = forced_isa.get, np.empty
+
+
+def matmul(
+    a: ArrayLike,
+    b: ArrayLike,
+    /,
+    out: Array | None = None,
+    *,
+    dtype: DTypeLike | None = None,
+    alpha: float = 1,
+    beta: float = 0,
+    bias: ArrayLike | None = None,
+    activation: str | None = None,
+    quantize_a: str | None = None,
+    threads: int | None = None,
+) -> Any:
+    """Compute `activation(alpha * (a @ b) + beta * out + bias)`, and return `out` or a new array.
+
+    Shapes follow `numpy.matmul`. Any strides and byte order work, and `out` may overlap an input.
+
+    Args:
+        out: Where to write the result. Its old values are read only if `beta` is not 0.
+        dtype: The result's type. By default it is the accumulator's: float32 for float32 and narrower floats, int32
+            for int8, uint8 and int16, and otherwise NumPy's promotion.
+        bias: Broadcast against the result.
+        activation: "relu", "gelu", "gelu_tanh" or "silu".
+        quantize_a: For a quantised `b` only.
+        threads: The most threads to use, in place of `get_num_threads()`. The result does not depend on it.
+    """
+    plain_key = None
+    if alpha is _ONE and beta is _ZERO and dtype is activation is quantize_a is threads is None:
+        plain_key = (_fingerprint(a, b, out, bias), get_num_threads(), _forced_isa())
+        call = _plain_calls.get(plain_key)
+        if call is not None:
+            result = _empty(call.shape, call.dtype) if out is None else out
+            if call.launch(call.record, a, b, result, bias, _NO_FACTORS):
+                return result
+    options, factors = checked_options(dtype, alpha, beta, activation, quantize_a)
+    count = get_num_threads() if threads is None else checked_threads(threads, "threads")
+    target = None if out is None else as_output(out)
+    offset = None if bias is None else as_array(bias, "bias")
+    result = _multiply(as_array(a, "a"), as_array(b, "b"), target, offset, options, factors, count, plain_key)
+    return out if out is not None else result if result.ndim else result[()]
+
+
+def _multiply(
+    a: Array,
+    b: Array,
+    out: Array | None,
+    bias: Array | None,
+    options: Options,
+    factors: Factors,
+    threads: int,
+    plain_key: tuple[object, ...] | None = None,
+) -> Array:
+    fingerprint = _fingerprint(a, b, out, bias)
+    key = (fingerprint, options, threads, _forced_isa())
+    call = _calls.get(key) or _Call(a, b, out, bias, options, threads)
+    encoded = factors.encoded(call.working)
+    may_overlap = fingerprint is None or fingerprint[-1] & OVERLAPS
+    if fingerprint:
+        _remember(_calls, key, call)
+    if not may_overlap and call.shape and plain_key and plain_key[0] == fingerprint:
+        _remember(_plain_calls, plain_key, call)
+    if may_overlap and out is not None and _overlaps(out, a, b, bias):
+        temporary = out.copy("K") if options.adds_old else np.empty_like(out)
+        np.copyto(out, _multiply(a, b, temporary, bias, options, factors, threads))
+        return out
+    result = np.empty(call.shape, call.dtype) if out is None else out
+    while not call.launch(call.record, a, b, result, bias, encoded):
+        pool.provide(call.threads)
+    return result
+
+
+def _remember(calls: dict[tuple[object, ...], _Call], key: tuple[object, ...], call: _Call) -> None:
+    if len(calls) >= _MOST_CALLS:
+        calls.clear()
+    calls[key] = call
+
+
+def _overlaps(out: Array, *inputs: Array | None) -> bool:
+    return any(array is not None and np.may_share_memory(out, array, _OVERLAP_EFFORT) for array in inputs)

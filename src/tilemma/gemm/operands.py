@@ -1,0 +1,141 @@
+"""Check the arrays of a product by `numpy.matmul`'s rules, and describe them as a `Problem`."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilemma.formats.elements import dtype_named, element_of
+from tilemma.gemm.dtypes import types_for
+from tilemma.gemm.options import Options
+from tilemma.gemm.problem import BatchAxis, Epilogue, Matrix, Problem
+from tilemma.layout.layout import Layout, overlaps_itself
+
+Array = NDArray[Any]
+
+
+class Description(NamedTuple):
+    problem: Problem
+    shape: tuple[int, ...]  # the result's
+    dtype: np.dtype[Any]
+
+
+def as_array(operand: object, name: str) -> Array:
+    if type(operand) is np.ndarray:
+        return operand
+    if isinstance(operand, np.ma.MaskedArray):
+        raise TypeError(f"{name} is a masked array, whose mask would be ignored; pass {name}.filled(0) or the like")
+    try:
+        array = np.asarray(operand)
+    except ValueError as error:
+        raise ValueError(f"{name} cannot be read as an array: {error}") from None
+    if array.dtype == object and not isinstance(operand, np.ndarray):
+        raise TypeError(f"{name} is a {type(operand).__name__}; it must be a dense array of numbers")
+    return array
+
+
+def as_output(out: object) -> Array:
+    if not isinstance(out, np.ndarray):
+        raise TypeError(f"out is a {type(out).__name__}; it must be a NumPy array")
+    return as_array(out, "out")
+
+
+def describe(a: Array, b: Array, out: Array | None, bias: Array | None, options: Options) -> Description:
+    a_element, b_element = element_of(a.dtype, "a"), element_of(b.dtype, "b")
+    asked = _asked_dtype(out, options)
+    types = types_for(a_element, b_element, asked and element_of(asked, "the result" if out is None else "out"))
+    dtype = dtype_named(types.result) if asked is None else asked
+    if not types.result.is_float and options.activation not in (None, "relu"):
+        raise TypeError(f"an integer result takes no activation but 'relu', not {options.activation!r}; use dtype=float32")
+
+    stack, rows, columns, depth = _extents(a.shape, b.shape)
+    shape = (*stack, *(rows,) * (a.ndim > 1), *(columns,) * (b.ndim > 1))
+    if out is not None:
+        _check_output(out, shape)
+
+    def with_both_axes(strides: tuple[int, ...]) -> tuple[int, ...]:
+        """Put back the axes that vector operands drop from the result."""
+        strides = strides if b.ndim > 1 else (*strides, 0)
+        return strides if a.ndim > 1 else (*strides[:-1], 0, strides[-1])
+
+    a_strides = _broadcast_strides(a, (*stack, rows, depth))
+    b_strides = _broadcast_strides(b if b.ndim > 1 else b[:, None], (*stack, depth, columns))
+    out_strides = with_both_axes(_c_strides(shape, dtype.itemsize) if out is None else _broadcast_strides(out, shape))
+    bias_strides, bias_matrix = (0,) * len(out_strides), None
+    if bias is not None:
+        bias_element = element_of(bias.dtype, "bias")
+        if bias_element.is_float and not types.result.is_float:
+            raise TypeError(f"an integer result needs an integer bias, not {bias_element}; use dtype=float32")
+        if _broadcast(bias.shape, shape) != shape:
+            raise ValueError(f"bias has shape {bias.shape}, which does not broadcast to the result's shape {shape}")
+        bias_strides = with_both_axes(_broadcast_strides(bias, shape))
+        bias_matrix = Matrix(bias_element, bias_strides[-1], bias_strides[-2])
+
+    batch = [BatchAxis(*axis) for axis in zip(stack, a_strides, b_strides, out_strides, bias_strides, strict=False)]
+    problem = Problem(
+        rows,
+        columns,
+        depth,
+        Matrix(a_element, a_strides[-2], a_strides[-1]),
+        Matrix(b_element, b_strides[-1], b_strides[-2]),
+        Matrix(types.result, out_strides[-1], out_strides[-2]),
+        bias_matrix,
+        types.sums,
+        Epilogue(types.working, options.scales, options.adds_old, options.activation),
+        tuple(reversed(batch)),
+    )
+    return Description(problem.simplified, shape, dtype)
+
+
+def _asked_dtype(out: Array | None, options: Options) -> np.dtype[Any] | None:
+    if out is None:
+        if options.adds_old:
+            raise ValueError("beta is not 0, so it needs out, the matrix that it scales")
+        return options.dtype
+    if options.dtype is not None and options.dtype.name != out.dtype.name:
+        raise TypeError(f"dtype is {options.dtype} but out has dtype {out.dtype}; they must agree")
+    return out.dtype
+
+
+def _extents(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[tuple[int, ...], int, int, int]:
+    for name, shape in (("a", a), ("b", b)):
+        if not shape:
+            raise ValueError(f"{name} is a scalar; it must have at least one dimension (scale with alpha instead)")
+    rows, depth = (1, *a)[-2:]
+    b_depth, columns = b[-2:] if len(b) > 1 else (b[0], 1)
+    if depth != b_depth:
+        raise ValueError(f"a has shape {a} and b has shape {b}: a's {depth} columns must match b's {b_depth} rows")
+    stack = _broadcast(a[:-2], b[:-2])
+    if stack is None:
+        raise ValueError(f"a has shape {a} and b has shape {b}: their stacks {a[:-2]} and {b[:-2]} do not broadcast")
+    return stack, rows, columns, depth
+
+
+def _broadcast(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ...] | None:
+    """`numpy.broadcast_shapes` stops at 32 dimensions, though arrays have up to 64."""
+    pairs = list(zip((1,) * (len(second) - len(first)) + first, (1,) * (len(first) - len(second)) + second, strict=True))
+    if any(x != y and 1 not in (x, y) for x, y in pairs):
+        return None
+    return tuple(y if x == 1 else x for x, y in pairs)
+
+
+def _broadcast_strides(array: Array, shape: tuple[int, ...]) -> tuple[int, ...]:
+    own = (0 if extent == 1 else stride for extent, stride in zip(array.shape, array.strides, strict=True))
+    return (*(0,) * (len(shape) - array.ndim), *own)
+
+
+def _c_strides(shape: tuple[int, ...], size: int) -> tuple[int, ...]:
+    strides = []
+    for extent in reversed(shape):
+        strides.append(0 if extent == 1 else size)
+        size *= extent
+    return tuple(reversed(strides))
+
+
+def _check_output(out: Array, shape: tuple[int, ...]) -> None:
+    if out.shape != shape:
+        raise ValueError(f"out has shape {out.shape}; the result has shape {shape}")
+    if not out.flags.writeable:
+        raise ValueError("out is read-only; pass a writeable array, or leave out")
+    if not out.flags.forc and overlaps_itself(Layout((out.itemsize, *shape), (1, *out.strides))):
+        raise ValueError(f"out overlaps itself (shape {shape}, strides {out.strides}); each element needs its own memory")

@@ -1,0 +1,124 @@
+"""Choose how to run a product. Everything here is a pure function.
+
+Whatever shapes the result's bits (the step, the lanes and the blocks of K) is chosen before the thread count is seen.
+"""
+
+from typing import NamedTuple
+
+from tilemma.codegen.copy import CACHE_LINE
+from tilemma.codegen.mma import Schedule
+from tilemma.gemm.problem import Epilogue, Matrix, Problem
+from tilemma.gemm.routines import Finisher, Kernel, Packer, Storage
+from tilemma.isa.base import InstructionSet, Step
+from tilemma.runtime.cpu import Caches
+
+PACKED_A_BYTES = 12 << 20
+_SUMS_BYTES = 4 << 20
+_STRIP_TILES = 8
+_WORK_PER_THREAD = 1 << 20
+_WORK_WITH_GIL = 1 << 17
+
+
+class Blocks(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    strip_rows: int
+    items: int = 1
+
+
+class Recipe(NamedTuple):
+    problem: Problem
+    isa: str
+    strategy: str
+    kernel: Kernel
+    pack_a: Packer | None
+    pack_b: Packer | None
+    finish: Finisher | None
+    sums_in_out: bool
+    blocks: Blocks
+    threads: int
+    keeps_gil: bool
+
+
+def ceil_div(count: int, divisor: int) -> int:
+    return -(-count // divisor)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return ceil_div(count, multiple) * multiple
+
+
+def _even_share(extent: int, most: int, multiple: int, parts_multiple: int = 1) -> int:
+    """The size of the fewest near-equal blocks of at most about `most`."""
+    extent = max(extent, 1)
+    parts = round_up(ceil_div(extent, max(most // multiple, 1) * multiple), parts_multiple)
+    return round_up(ceil_div(extent, parts), multiple)
+
+
+def plan(problem: Problem, isa: InstructionSet, caches: Caches, threads: int) -> Recipe:
+    if problem.out.order == "depth":
+        problem = problem.transposed
+    step = isa.step_for(problem.a.element, problem.b.element, problem.sums)
+    tile = step.tile
+    import os
+    E = lambda n, d: int(os.environ.get(n, d))
+    most_depth = E("KCB", 2048) // step.a.size
+    depth = _even_share(problem.depth, most_depth, 16)
+    packed_b = Storage(step.b, "panels", tile.columns, step.group)
+    packed_a = _packed_a(step, most_depth)
+    pack_a = Packer(isa.unit, "a", _storage(problem.a), packed_a)
+    if E("DIRECT", 0) and problem.a.element == step.a and problem.a.order == "depth":
+        pack_a = None
+    schedule = Schedule(step, tile, unroll=E("UNROLL", 4), prefetch_result=bool(E("PFC", 1)), columns_outermost=bool(E("CO", 0)),
+        prefetch_b=(0, E("PFB", 0)) if E("PFB", 0) else None)
+    kernel = Kernel(schedule, packed_a if pack_a else _storage(problem.a), packed_b, "packed_a" if pack_a else "a", "packed_b")
+
+    work = problem.items * problem.rows * problem.columns * max(problem.depth, 16)
+    threads = max(min(threads, work // _WORK_PER_THREAD), 1)
+    columns = _even_share(problem.columns, E("BB", caches.l2 // 2) // (depth * step.b.size), tile.columns, threads)
+    strip_rows = E("ST", _STRIP_TILES) * tile.rows
+    rows = _even_share(problem.rows, _SUMS_BYTES // (columns * step.sums.size), strip_rows)
+    sums_in_out = _can_hold_sums(problem)
+    return Recipe(
+        problem,
+        isa.name,
+        "blocked",
+        kernel,
+        pack_a,
+        Packer(isa.unit, "b", _storage(problem.b), packed_b),
+        _finisher(problem, isa, sums_in_out),
+        sums_in_out,
+        Blocks(rows, columns, depth, strip_rows),
+        threads,
+        work < _WORK_WITH_GIL,
+    )
+
+
+def _storage(matrix: Matrix) -> Storage:
+    return Storage(matrix.element, matrix.order)
+
+
+def _packed_a(step: Step, depth: int) -> Storage:
+    if step.a_in_panels:
+        return Storage(step.a, "panels", step.tile.rows, step.group)
+    # The extra cache line keeps a tile's rows in different cache sets.
+    return Storage(step.a, "rows", pitch=depth * step.a.size + CACHE_LINE)
+
+
+def _can_hold_sums(problem: Problem) -> bool:
+    out, sums = problem.out.element, problem.sums
+    same_bits = (out.is_float, out.bits, out.swapped) == (sums.is_float, sums.bits, False)
+    return same_bits and problem.out.order == "lanes" and not problem.epilogue.adds_old
+
+
+def _finisher(problem: Problem, isa: InstructionSet, sums_in_out: bool) -> Finisher | None:
+    if sums_in_out and problem.bias is None and problem.epilogue == Epilogue(problem.epilogue.working):
+        return None
+
+    def along_rows(matrix: Matrix) -> Storage:
+        order = "lanes" if matrix.order == "lanes" else "repeated" if matrix.outer == 0 else "strided"
+        return Storage(matrix.element, order)
+
+    bias = problem.bias and along_rows(problem.bias)
+    return Finisher(isa.unit, problem.sums, problem.epilogue, along_rows(problem.out), bias)
