@@ -94,14 +94,10 @@ def _bands(rows: int, step: Step) -> list[tuple[int, int, int]]:
     """Return (first row, rows, tile height) for runs of near-equal tiles: a low last tile could not hide latency."""
     if step.multiply is None:
         return [(0, rows, step.tile.rows)]
-    tiles = -(-rows // _tallest(step))
+    tiles = -(-rows // step.tile.rows)
     height, taller = divmod(rows, tiles)
     split = taller * (height + 1)
     return [band for band in ((0, split, height + 1), (split, rows - split, height)) if band[1]]
-
-
-def _tallest(step: Step) -> int:
-    return step.tile.rows
 
 
 def _operand(
