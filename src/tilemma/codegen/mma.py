@@ -30,6 +30,7 @@ class Schedule(NamedTuple):
     columns_outermost: bool = False  # keep a tile of B near while the rows pass, rather than a strip of A
     unroll: int = 1
     prefetch_result: bool = False
+    prefetch_a: bool = False  # each tile of a strip fetches one row of the next strip
     prefetch_b: tuple[int, int] | None = None  # the (columns, k) ahead of each read of B to prefetch
 
 
@@ -170,7 +171,10 @@ class _Walk:
             else:
                 c = product.c.moved(columns.start, rows.start).bounded(outer=edge)
                 sums.load(lambda row, column: c.moved(k=row).block(column, lanes, 0, 1, step.sums))
-            self._sum_over_k(sums, a, b, product.depth, columns.size, self.schedule.unroll if is_main else 1)
+            next_row = None
+            if self.schedule.prefetch_a and is_main:
+                next_row = a.moved(tile.rows + minimum(columns.start // tile.columns, tile.rows - 1))
+            self._sum_over_k(sums, a, b, product.depth, columns.size, self.schedule.unroll if is_main else 1, next_row)
             read_rows = sums.read_rows
         if product.add_to_d is None:
             read_rows(lambda row, column, vector: write(row, column, vector, add=False))
@@ -181,7 +185,9 @@ class _Walk:
             with storing:
                 read_rows(lambda row, column, vector: write(row, column, vector, add=False))
 
-    def _sum_over_k(self, sums: Accumulator, a: View, b: View, depth: Index, width: int, unroll: int = 1) -> None:
+    def _sum_over_k(
+        self, sums: Accumulator, a: View, b: View, depth: Index, width: int, unroll: int = 1, next_row: View | None = None
+    ) -> None:
         a, b = a.read_in_steps(self.step_depth), b.read_in_steps(self.step_depth)
         if a.padded and b.padded and self.chunk == self.step_depth:
             depth = (depth + (self.chunk - 1)) // self.chunk * self.chunk
@@ -193,6 +199,8 @@ class _Walk:
                     for k in range(0, chunk, self.step_depth):
                         sums.step(a_here, b_here, k)
                     self._prefetch_b(b_here, width, chunk)
+                    if next_row and chunk == self.chunk * unroll:
+                        next_row.advanced(index, chunk).base.prefetch(locality=2)
             a, b, depth = a.advanced(count, chunk), b.advanced(count, chunk), depth % chunk
         if self.chunk == 1 or (a.padded and b.padded and self.chunk == self.step_depth):
             return

@@ -114,7 +114,7 @@ def dtype_named(dtype: Any, argument: str = "dtype") -> np.dtype[Any]:
     if isinstance(dtype, Element):
         dtype = dtype.name
     if isinstance(dtype, str) and dtype.startswith(("bfloat", "float8")):
-        import ml_dtypes  # noqa: F401, PLC0415 - registers the names with NumPy, and is slow to import
+        import ml_dtypes  # noqa: F401 - registers the names with NumPy, and is slow to import
     try:
         result: np.dtype[Any] = np.dtype(dtype)
     except (TypeError, ValueError):

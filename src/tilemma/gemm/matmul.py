@@ -18,7 +18,7 @@ from tilemma.runtime.cpu import host_cpu
 from tilemma.runtime.threads import checked_threads, get_num_threads
 
 _MOST_CALLS = 4096
-_OVERLAP_EFFORT = 1000  # beyond this NumPy gives up proving two arrays apart, and a temporary result is used
+_OVERLAP_EFFORT: Any = 1000  # beyond this NumPy gives up proving two arrays apart, and a temporary result is used
 _ONE, _ZERO = 1, 0
 _NO_FACTORS = bytes(16)
 
@@ -76,7 +76,7 @@ def matmul(
         threads: The most threads to use, in place of `get_num_threads()`. The result does not depend on it.
     """
     plain_key = None
-    if alpha is _ONE and beta is _ZERO and dtype is activation is quantize_a is threads is None:
+    if alpha is _ONE and beta is _ZERO and dtype is activation is quantize_a is None and threads is None:
         plain_key = (_fingerprint(a, b, out, bias), get_num_threads(), _forced_isa())
         call = _plain_calls.get(plain_key)
         if call is not None:

@@ -46,7 +46,9 @@ def describe(a: Array, b: Array, out: Array | None, bias: Array | None, options:
     types = types_for(a_element, b_element, asked and element_of(asked, "the result" if out is None else "out"))
     dtype = dtype_named(types.result) if asked is None else asked
     if not types.result.is_float and options.activation not in (None, "relu"):
-        raise TypeError(f"an integer result takes no activation but 'relu', not {options.activation!r}; use dtype=float32")
+        raise TypeError(
+            f"an integer result takes no activation but 'relu', not {options.activation!r}; use dtype=float32"
+        )
 
     stack, rows, columns, depth = _extents(a.shape, b.shape)
     shape = (*stack, *(rows,) * (a.ndim > 1), *(columns,) * (b.ndim > 1))
@@ -113,7 +115,9 @@ def _extents(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[tuple[int, ...], i
 
 def _broadcast(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ...] | None:
     """`numpy.broadcast_shapes` stops at 32 dimensions, though arrays have up to 64."""
-    pairs = list(zip((1,) * (len(second) - len(first)) + first, (1,) * (len(first) - len(second)) + second, strict=True))
+    pairs = list(
+        zip((1,) * (len(second) - len(first)) + first, (1,) * (len(first) - len(second)) + second, strict=True)
+    )
     if any(x != y and 1 not in (x, y) for x, y in pairs):
         return None
     return tuple(y if x == 1 else x for x, y in pairs)
@@ -138,4 +142,6 @@ def _check_output(out: Array, shape: tuple[int, ...]) -> None:
     if not out.flags.writeable:
         raise ValueError("out is read-only; pass a writeable array, or leave out")
     if not out.flags.forc and overlaps_itself(Layout((out.itemsize, *shape), (1, *out.strides))):
-        raise ValueError(f"out overlaps itself (shape {shape}, strides {out.strides}); each element needs its own memory")
+        raise ValueError(
+            f"out overlaps itself (shape {shape}, strides {out.strides}); each element needs its own memory"
+        )

@@ -14,6 +14,7 @@ from tilemma.runtime.cpu import Caches
 
 PACKED_A_BYTES = 12 << 20
 _SUMS_BYTES = 4 << 20
+_BLOCK_DEPTH_BYTES = 2048  # of each of A's rows: a tile's rows then fill under half of the first-level cache
 _STRIP_TILES = 8
 _WORK_PER_THREAD = 1 << 20
 _WORK_WITH_GIL = 1 << 17
@@ -61,23 +62,18 @@ def plan(problem: Problem, isa: InstructionSet, caches: Caches, threads: int) ->
         problem = problem.transposed
     step = isa.step_for(problem.a.element, problem.b.element, problem.sums)
     tile = step.tile
-    import os
-    E = lambda n, d: int(os.environ.get(n, d))
-    most_depth = E("KCB", 2048) // step.a.size
+    most_depth = _BLOCK_DEPTH_BYTES // step.a.size
     depth = _even_share(problem.depth, most_depth, 16)
-    packed_b = Storage(step.b, "panels", tile.columns, step.group)
-    packed_a = _packed_a(step, most_depth)
-    pack_a = Packer(isa.unit, "a", _storage(problem.a), packed_a)
-    if E("DIRECT", 0) and problem.a.element == step.a and problem.a.order == "depth":
-        pack_a = None
-    schedule = Schedule(step, tile, unroll=E("UNROLL", 4), prefetch_result=bool(E("PFC", 1)), columns_outermost=bool(E("CO", 0)),
-        prefetch_b=(0, E("PFB", 0)) if E("PFB", 0) else None)
-    kernel = Kernel(schedule, packed_a if pack_a else _storage(problem.a), packed_b, "packed_a" if pack_a else "a", "packed_b")
+    a, packed_b = _storage(problem.a), Storage(step.b, "panels", tile.columns, step.group)
+    reads_a_in_place = a == Storage(step.a, "depth") and not step.a_in_panels
+    pack_a = None if reads_a_in_place else Packer(isa.unit, "a", a, _packed_a(step, most_depth))
+    schedule = Schedule(step, tile, unroll=4, prefetch_result=True)
+    kernel = Kernel(schedule, pack_a.target if pack_a else a, packed_b)
 
     work = problem.items * problem.rows * problem.columns * max(problem.depth, 16)
     threads = max(min(threads, work // _WORK_PER_THREAD), 1)
-    columns = _even_share(problem.columns, E("BB", caches.l2 // 2) // (depth * step.b.size), tile.columns, threads)
-    strip_rows = E("ST", _STRIP_TILES) * tile.rows
+    columns = _even_share(problem.columns, caches.l2 // 2 // (depth * step.b.size), tile.columns, threads)
+    strip_rows = _STRIP_TILES * tile.rows
     rows = _even_share(problem.rows, _SUMS_BYTES // (columns * step.sums.size), strip_rows)
     sums_in_out = _can_hold_sums(problem)
     return Recipe(
@@ -117,8 +113,7 @@ def _finisher(problem: Problem, isa: InstructionSet, sums_in_out: bool) -> Finis
         return None
 
     def along_rows(matrix: Matrix) -> Storage:
-        order = "lanes" if matrix.order == "lanes" else "repeated" if matrix.outer == 0 else "strided"
-        return Storage(matrix.element, order)
+        return _storage(matrix._replace(k=0))
 
     bias = problem.bias and along_rows(problem.bias)
     return Finisher(isa.unit, problem.sums, problem.epilogue, along_rows(problem.out), bias)

@@ -56,8 +56,6 @@ class Kernel(NamedTuple):
     schedule: Schedule
     a: Storage
     b: Storage
-    a_name: str  # the call's fields for each operand
-    b_name: str
 
 
 class Finisher(NamedTuple):
@@ -91,8 +89,8 @@ def kernel_routine(kernel: Kernel) -> Routine:
     record, a, b, sums, rows, columns, depth, depth_block = function.arguments
     call = CALL.at(record)
     product = Product(
-        kernel.a.view(unit, a, call, kernel.a_name),
-        kernel.b.view(unit, b, call, kernel.b_name),
+        kernel.a.view(unit, a, call, "packed_a" if kernel.a.is_packed else "a"),
+        kernel.b.view(unit, b, call, "packed_b" if kernel.b.is_packed else "b"),
         Storage(step.sums, "lanes").view(unit, sums, call, "sums"),
         rows,
         columns,
