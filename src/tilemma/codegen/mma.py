@@ -186,7 +186,14 @@ class _Walk:
                 read_rows(lambda row, column, vector: write(row, column, vector, add=False))
 
     def _sum_over_k(
-        self, sums: Accumulator, a: View, b: View, depth: Index, width: int, unroll: int = 1, next_row: View | None = None
+        self,
+        sums: Accumulator,
+        a: View,
+        b: View,
+        depth: Index,
+        width: int,
+        unroll: int = 1,
+        next_row: View | None = None,
     ) -> None:
         a, b = a.read_in_steps(self.step_depth), b.read_in_steps(self.step_depth)
         if a.padded and b.padded and self.chunk == self.step_depth:
