@@ -1,5 +1,7 @@
 """Check the arrays of a product by `numpy.matmul`'s rules, and describe them as a `Problem`."""
 
+import math
+import sys
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,6 +54,8 @@ def describe(a: Array, b: Array, out: Array | None, bias: Array | None, options:
 
     stack, rows, columns, depth = _extents(a.shape, b.shape)
     shape = (*stack, *(rows,) * (a.ndim > 1), *(columns,) * (b.ndim > 1))
+    if math.prod(filter(None, shape)) * dtype.itemsize > sys.maxsize:
+        raise ValueError(f"the result would have shape {shape} and dtype {dtype}, which is too large for any array")
     if out is not None:
         _check_output(out, shape)
 

@@ -13,6 +13,7 @@ from tilemma.isa.base import InstructionSet, Step
 from tilemma.runtime.cpu import Caches
 
 PACKED_A_BYTES = 12 << 20
+_PACKED_B_BYTES = 4 << 20
 _SUMS_BYTES = 4 << 20
 _BLOCK_DEPTH_BYTES = 2048  # of each of A's rows: a tile's rows then fill under half of the first-level cache
 _UNROLLED_PRODUCTS = 96
@@ -74,8 +75,12 @@ def plan(problem: Problem, isa: InstructionSet, caches: Caches, threads: int) ->
 
     work = problem.items * problem.rows * problem.columns * max(problem.depth, 16)
     threads = max(min(threads, work // _WORK_PER_THREAD), 1)
-    columns = _even_share(problem.columns, caches.l2 // 2 // (depth * step.b.size), tile.columns, threads)
     strip_rows = _STRIP_TILES * tile.rows
+    # However large the cache, a block of B and one strip of its sums must fit the scratch memory.
+    most_columns = min(
+        min(caches.l2 // 2, _PACKED_B_BYTES) // (depth * step.b.size), _SUMS_BYTES // (strip_rows * step.sums.size)
+    )
+    columns = _even_share(problem.columns, most_columns, tile.columns, threads)
     rows = _even_share(problem.rows, _SUMS_BYTES // (columns * step.sums.size), strip_rows)
     sums_in_out = _can_hold_sums(problem)
     return Recipe(

@@ -1,0 +1,35 @@
+"""Plans at the extremes of cache size and result size."""
+
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+import pytest
+
+import tilemma as tm
+from tilemma.gemm.call import scratch_layout
+from tilemma.gemm.operands import describe
+from tilemma.gemm.options import Options
+from tilemma.gemm.planner import plan
+from tilemma.isa.registry import AVX2, AVX512, AVX512_BF16, AVX512_VNNI, GENERIC
+from tilemma.runtime.cpu import DEFAULT_CACHES
+from tilemma.runtime.team import SCRATCH_BYTES
+
+
+def ones(shape, dtype=np.float64):
+    return np.broadcast_to(np.ones((), dtype), shape)
+
+
+@pytest.mark.parametrize("isa", [GENERIC, AVX2, AVX512, AVX512_VNNI, AVX512_BF16], ids=lambda isa: isa.name)
+def test_plans_fit_the_scratch_memory_with_any_cache(isa):
+    types = [("int8", "float32"), ("int8", "int64"), ("float32", "float16"), ("float64", "float32")]
+    for l2, depth, (source, result) in product((1 << 16, 2 << 20, 4 << 20, 64 << 20), (0, 8, 100, 5000), types):
+        a, b = ones((5000, depth), source), ones((depth, 1 << 20), source)
+        problem = describe(a, b, None, None, Options(np.dtype(result))).problem
+        assert scratch_layout(plan(problem, isa, replace(DEFAULT_CACHES, l2=l2), 1))[1] <= SCRATCH_BYTES
+
+
+@pytest.mark.parametrize("depth", [0, 1])
+def test_a_result_too_large_for_any_array_is_refused(depth):
+    with pytest.raises(ValueError, match="result would have shape"):
+        tm.matmul(ones((1 << 45, depth)), ones((depth, 1 << 45)))
