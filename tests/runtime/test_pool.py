@@ -14,7 +14,8 @@ def test_idle_workers_sleep_and_the_interpreter_exits():
         tasks = pathlib.Path("/proc/self/task")
         before = set(tasks.iterdir())
         tm.matmul(np.ones((600, 600)), np.ones((600, 600)), threads=3)
-        state = lambda: [(task / "stat").read_text().rpartition(")")[2].split()[0] for task in set(tasks.iterdir()) - before]
+        workers = set(tasks.iterdir()) - before
+        state = lambda: [(task / "stat").read_text().rpartition(")")[2].split()[0] for task in workers]
         for _ in range(500):
             if set(state()) != {"S"}:
                 time.sleep(0.01)
