@@ -1,10 +1,15 @@
-"""AVX2 with FMA: sixteen 256-bit registers. bfloat16 and float16 are widened and run at float32's speed."""
+"""AVX2 with FMA, alone and with AVX-VNNI: sixteen 256-bit registers.
+
+bfloat16 and float16 are widened and run at float32's speed.
+"""
 
 from tilemma.formats.elements import FLOAT32, FLOAT64, INT32, INT64
 from tilemma.isa.base import InstructionSet, Tile, VectorUnit
 from tilemma.isa.generic import plain_step
-from tilemma.isa.x86 import word_pair_step
+from tilemma.isa.x86 import vnni_steps, word_pair_step
 from tilemma.runtime.compiler import Target
+
+_TILE = Tile(6, 16)
 
 
 def _avx2(name: str, *features: str) -> InstructionSet:
@@ -20,7 +25,7 @@ def _avx2(name: str, *features: str) -> InstructionSet:
     steps = (
         plain_step("vfmadd231ps", unit, FLOAT32, 6, 2),
         plain_step("vfmadd231pd", unit, FLOAT64, 6, 2),
-        word_pair_step(unit, Tile(6, 16)),
+        *(vnni_steps(unit, _TILE) if "avxvnni" in features else [word_pair_step(unit, _TILE)]),
         plain_step("vpmulld", unit, INT32, 6, 2),
         plain_step("vpmuludq", unit, INT64, 3, 2),
     )
@@ -28,3 +33,4 @@ def _avx2(name: str, *features: str) -> InstructionSet:
 
 
 AVX2 = _avx2("avx2")
+AVX2_VNNI = _avx2("avx2-vnni", "avxvnni")
