@@ -1,12 +1,16 @@
 """What this machine's processor is: its architecture, features and caches."""
 
 import functools
-import platform
 import re
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-_ARCHITECTURE_ALIASES = {"amd64": "x86_64", "arm64": "aarch64"}
+from tilemma.runtime import arm
+from tilemma.runtime.compiler import HOST_ARCHITECTURE, compile_lock
+from tilemma.runtime.system import read_system_file, sysctl_integer, sysctl_text
+
 _SIZE_UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 
 
@@ -21,12 +25,16 @@ class Caches:
 
 @dataclass(frozen=True)
 class Cpu:
-    """A processor. `features` holds LLVM's feature names; `name` is for people and decides nothing."""
+    """A processor. `features` holds LLVM's feature names; `name` is for people and decides nothing.
+
+    `streaming_bytes` is SME's streaming vector length, and 0 without SME.
+    """
 
     name: str
     architecture: str
     features: frozenset[str]
     caches: Caches
+    streaming_bytes: int = 0
 
 
 # Modest, because blocking for too small a cache costs little and for too large a one costs a lot.
@@ -36,30 +44,51 @@ DEFAULT_CACHES = Caches(l1=32 << 10, l2=512 << 10, l3=4 << 20)
 @functools.cache
 def host_cpu() -> Cpu:
     """Return the processor that this process runs on."""
-    from llvmlite import binding
+    features: frozenset[str] = frozenset()  # The architecture's baseline, which is always safe.
+    streaming_bytes = 0
+    if HOST_ARCHITECTURE == "x86_64":
+        features = _x86_features()
+    elif HOST_ARCHITECTURE == "aarch64":
+        features, streaming_bytes = arm.host_extensions()
+    return Cpu(_model_name() or _llvm_name(), HOST_ARCHITECTURE, features, _host_caches(), streaming_bytes)
 
-    machine = platform.machine().lower()
-    architecture = _ARCHITECTURE_ALIASES.get(machine, machine)
-    return Cpu(
-        name=_model_name(Path("/proc/cpuinfo")) or binding.get_host_cpu_name(),
-        architecture=architecture,
-        features=_host_features(architecture),
-        caches=_read_caches(Path("/sys/devices/system/cpu/cpu0/cache")),
+
+def _x86_features() -> frozenset[str]:
+    with compile_lock:
+        from llvmlite import binding
+
+        # LLVM asks CPUID, and leaves out features whose registers the operating system does not save.
+        return frozenset(name for name, present in binding.get_host_cpu_features().items() if present)
+
+
+def _llvm_name() -> str:
+    with compile_lock:
+        from llvmlite import binding
+
+        return str(binding.get_host_cpu_name())
+
+
+def _model_name() -> str:
+    if sys.platform == "darwin":
+        return sysctl_text("machdep.cpu.brand_string")
+    match = re.search(r"^model name[ \t]*:[ \t]*(.+)$", read_system_file(Path("/proc/cpuinfo")), re.MULTILINE)
+    return match[1].strip() if match else ""
+
+
+def _host_caches() -> Caches:
+    if sys.platform == "darwin":
+        return _macos_caches(sysctl_integer)
+    return _read_caches(Path("/sys/devices/system/cpu/cpu0/cache"))
+
+
+def _macos_caches(sysctl: Callable[[str], int]) -> Caches:
+    """The performance cores' caches. On Apple's own chips the plain names describe the efficiency cores."""
+    l1, l2, l3 = (
+        sysctl(f"hw.perflevel0.{level}cachesize") or sysctl(f"hw.{level}cachesize") for level in ("l1d", "l2", "l3")
     )
-
-
-def _host_features(architecture: str) -> frozenset[str]:
-    if architecture != "x86_64":
-        return frozenset()  # The architecture's baseline, which is always safe.
-    from llvmlite import binding
-
-    # LLVM asks CPUID, and leaves out features whose registers the operating system does not save.
-    return frozenset(name for name, present in binding.get_host_cpu_features().items() if present)
-
-
-def _model_name(cpuinfo: Path) -> str | None:
-    match = re.search(r"^model name[ \t]*:[ \t]*(.+)$", read_system_file(cpuinfo), re.MULTILINE)
-    return match[1].strip() if match else None
+    # A cluster shares its L2, and every thread keeps a block of its own there.
+    l2 //= sysctl("hw.perflevel0.cpusperl2") or 1
+    return Caches(l1 or DEFAULT_CACHES.l1, l2 or DEFAULT_CACHES.l2, l3 or DEFAULT_CACHES.l3)
 
 
 def _read_caches(directory: Path) -> Caches:
@@ -70,11 +99,3 @@ def _read_caches(directory: Path) -> Caches:
         if size and level in ("1", "2", "3") and read_system_file(cache / "type") != "Instruction":
             sizes[f"l{level}"] = int(size[1]) * _SIZE_UNITS[size[2]]
     return replace(DEFAULT_CACHES, **sizes)
-
-
-def read_system_file(path: Path) -> str:
-    """Return the stripped text of a /proc or /sys file, or "" where the system does not offer it."""
-    try:
-        return path.read_text(errors="replace").strip()
-    except OSError:
-        return ""

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import SupportsIndex
 
-from tilemma.runtime.cpu import read_system_file
+from tilemma.runtime.system import read_system_file
 
 MAX_THREADS = 256
 
