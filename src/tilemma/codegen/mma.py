@@ -85,7 +85,6 @@ class _Walk:
         assert not (product.fold and (product.c or self.row_terms is not None))
 
     def emit(self) -> None:
-        self.step.begin(self.function)
         if self.schedule.columns_outermost and self.row_terms is None:
             self._each_column(lambda columns: self._each_strip(lambda rows: self._tile(rows, columns)))
         else:

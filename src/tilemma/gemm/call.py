@@ -3,14 +3,16 @@
 from tilemma.codegen.copy import CACHE_LINE
 from tilemma.gemm.driver import BATCH_AXIS, CALL
 from tilemma.gemm.planner import PACKED_A_BYTES, Recipe, ceil_div, round_up
-from tilemma.gemm.routines import Storage, finisher_routine, kernel_routine, packer_routine
+from tilemma.gemm.routines import Storage, check_routine, finisher_routine, kernel_routine, packer_routine
 from tilemma.runtime.team import SCRATCH_BYTES
 
 
 def call_record(recipe: Recipe) -> bytes:
     problem, blocks = recipe.problem, recipe.blocks
     row_blocks, column_blocks = ceil_div(problem.rows, blocks.rows), ceil_div(problem.columns, blocks.columns)
+    check = check_routine(recipe.kernel.schedule.step.unit)
     fields = {
+        "is_usable": check.address if check else 0,
         "kernel": kernel_routine(recipe.kernel).address,
         "pack_a": packer_routine(recipe.pack_a).address if recipe.pack_a else 0,
         "pack_b": packer_routine(recipe.pack_b).address if recipe.pack_b else 0,

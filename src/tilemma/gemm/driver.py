@@ -5,18 +5,20 @@ A task is a block of the result, for some items of the batch. For each block of 
 stays in cache while strips of A are packed and swept past it. Tasks share nothing, so there are no barriers.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 
 from tilemma.ir import I64, PTR, VOID, Function, Module, Record, Value, Variable, minimum, select
+from tilemma.ir.record import Fields
 from tilemma.runtime import pool, team
 from tilemma.runtime.compiler import Routine
-from tilemma.runtime.entry import as_builtin, entry_function
+from tilemma.runtime.entry import as_builtin, entry_function, raise_unit_changed
 
 # `x_outer` and `x_k` are the strides that routines read; the other steps are the driver's. All are in bytes.
 CALL = Record(
     """
-    pack_a pack_b kernel finish threads tasks swapped
+    pack_a pack_b kernel finish is_usable threads tasks swapped
     rows columns depth items batch_axes
     block_rows block_columns block_depth strip_rows task_items row_blocks column_blocks depth_blocks
     a_outer a_k a_depth_block   b_outer b_k b_column_block b_depth_block
@@ -58,6 +60,8 @@ class _Driver:
 
     def emit(self) -> None:
         call = self.call
+        with _if_unit_is_unusable(call):
+            self.function.return_()
         with self.member.tasks() as task:
             column_block, rest = task % call["column_blocks"], task // call["column_blocks"]
             row, first = rest % call["row_blocks"] * call["block_rows"], rest // call["row_blocks"] * call["task_items"]
@@ -123,6 +127,13 @@ class _Driver:
         self.function.call(self.call.pointer(routine), VOID, self.call.address, *arguments)
 
 
+@contextmanager
+def _if_unit_is_unusable(call: Fields) -> Iterator[None]:
+    function, check = call.address.function, call.pointer("is_usable")
+    with function.when(check.ne(0)), function.when(function.call(check, I64).eq(0)):
+        yield
+
+
 @cache
 def launcher() -> Callable[..., bool]:
     """`launch(call, a, b, out, bias, factors)`: whether it ran. If not, `pool.provide` and launch again."""
@@ -130,6 +141,8 @@ def launcher() -> Callable[..., bool]:
     _Driver(module).emit()
     function, (record, a, b, out, bias, factors) = entry_function(module, "launch", 6)
     call = CALL.at(record.bytes_data)
+    with _if_unit_is_unusable(call):
+        raise_unit_changed(function)
     context = _CONTEXT.at(function.allocate(f"[{_CONTEXT.nbytes} x i8]"))
     swapped = call["swapped"].ne(0)
     context["call"], context["factors"] = call.address, factors.bytes_data

@@ -62,7 +62,8 @@ def _even_share(extent: int, most: int, multiple: int, parts_multiple: int = 1) 
 def plan(problem: Problem, isa: InstructionSet, caches: Caches, threads: int) -> Recipe:
     if problem.out.order == "depth":
         problem = problem.transposed
-    step = isa.step_for(problem.a.element, problem.b.element, problem.sums)
+    steps = isa.steps_for(problem.a.element, problem.b.element, problem.sums)
+    step = next(step for step in steps if step.pays_for(problem.rows, problem.columns, problem.depth))
     tile = step.tile
     most_depth = _BLOCK_DEPTH_BYTES // step.a.size
     depth = _even_share(problem.depth, most_depth, 16)

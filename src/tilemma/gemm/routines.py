@@ -98,7 +98,19 @@ def kernel_routine(kernel: Kernel) -> Routine:
         add_to_d=depth_block.ne(0),
     )
     emit_mma(kernel.schedule, product)
+    unit.entered(function)
     return Routine(module, unit.target)
+
+
+@cache
+def check_routine(unit: VectorUnit) -> Routine | None:
+    """Whether the running thread may use the unit, if that is ever in doubt."""
+    function = Module().function("is_usable", I64)
+    usable = unit.is_usable(function)
+    if usable is None:
+        return None
+    function.return_(usable.cast(I64))
+    return Routine(function.module, unit.target)
 
 
 @cache

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -34,6 +34,14 @@ class VectorUnit:
     def multiply_add(self, a: Value, b: Value | float, c: Value | float) -> Value:
         """a * b + c, rounded once where the hardware can."""
         return a.intrinsic("fma", b, c) if self.has_fma and a.type.is_float else a * b + c
+
+    def entered(self, body: Function) -> Function:
+        """The function through which ordinary code calls `body`, a void function with this unit's attributes."""
+        return body
+
+    def is_usable(self, function: Function) -> Value | None:
+        """Whether the running thread may enter this unit's code; None if every thread always may."""
+        return None
 
 
 class Operand(Protocol):
@@ -103,6 +111,14 @@ class Step:
         same_sums = (self.sums.is_float, self.sums.bits) == (sums.is_float, sums.bits)
         return same_sums and self.a.holds(a) and self.b.holds(b)
 
+    def pays_for(self, rows: int, columns: int, depth: int) -> bool:
+        """Whether a product is large enough to repay entering the unit."""
+        return True
+
+    def tile_within(self, rows: int, columns: int) -> Tile:
+        """The best register tile for an atom of this size."""
+        return Tile(min(self.tile.rows, rows), min(self.tile.columns, columns))
+
     def heights(self, rows: int) -> tuple[int, ...]:
         """The tile heights to compile, rising to `rows`. With gaps, A must be readable up to the next height."""
         return tuple(range(1, rows + 1))
@@ -111,24 +127,26 @@ class Step:
         """Only the first `valid_rows` rows are loaded and read. It is `tile.rows` unless `heights` has gaps."""
         return VectorGrid(function, self, tile)
 
-    def begin(self, function: Function) -> None:
-        """Prepare a function that is about to use this step."""
-
 
 @dataclass(frozen=True, eq=False)
 class InstructionSet:
     name: str
-    unit: VectorUnit
+    unit: VectorUnit  # for packing and the epilogue; each step has its own
     steps: tuple[Step, ...]  # fastest first
+    requires: frozenset[str] = frozenset()  # features beyond the unit's
 
     @property
     def target(self) -> Target:
-        return self.unit.target
+        return self.unit.target._replace(features=self.unit.target.features | self.requires)
+
+    def steps_for(self, a: Element, b: Element, sums: Element) -> Iterator[Step]:
+        """The steps that lose nothing of these operands, fastest first."""
+        return (step for step in self.steps if step.accepts(a, b, sums))
 
     def step_for(self, a: Element, b: Element, sums: Element, *, lanewise: bool = False) -> Step:
-        """The fastest step that loses nothing of these operands; `lanewise` rules out matrix instructions."""
-        return next(step for step in self.steps if step.accepts(a, b, sums) and (step.multiply or not lanewise))
+        """The fastest of them; `lanewise` rules out matrix instructions."""
+        return next(step for step in self.steps_for(a, b, sums) if step.multiply or not lanewise)
 
     def atom_step(self, a: Element, b: Element, sums: Element, depth: int) -> Step:
         """The step behind an atom that is `depth` deep, which never sums more k at once than the atom does."""
-        return next(step for step in self.steps if step.accepts(a, b, sums) and depth % step.group == 0)
+        return next(step for step in self.steps_for(a, b, sums) if depth % step.group == 0)

@@ -6,21 +6,32 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 
-from tilemma.isa.avx2 import AVX2
+from tilemma.isa.avx2 import AVX2, AVX2_VNNI
 from tilemma.isa.avx512 import AVX512, AVX512_BF16, AVX512_VNNI
 from tilemma.isa.base import InstructionSet
 from tilemma.isa.generic import GENERIC
+from tilemma.isa.neon import NEON, NEON_BF16, NEON_DOT, NEON_I8MM
+from tilemma.isa.sme import STREAMING_BYTES, sme_for
 from tilemma.runtime.cpu import Cpu, host_cpu
 
-INSTRUCTION_SETS = {isa.name: isa for isa in (AVX512_BF16, AVX512_VNNI, AVX512, AVX2, GENERIC)}  # best first
+_X86 = (AVX512_BF16, AVX512_VNNI, AVX512, AVX2_VNNI, AVX2)
+_ARM = (sme_for(64, has_float64=True), NEON_BF16, NEON_I8MM, NEON_DOT, NEON)
+
+INSTRUCTION_SETS = {isa.name: isa for isa in (*_X86, *_ARM, GENERIC)}
+"""Best first. `sme` is here as current CPUs have it; `runnable_on` fits it to the one at hand."""
 
 forced_isa: ContextVar[InstructionSet | None] = ContextVar("tilemma_forced_isa", default=None)
 
 
 def runnable_on(cpu: Cpu) -> list[InstructionSet]:
+    sets = dict(INSTRUCTION_SETS)
+    if cpu.streaming_bytes in STREAMING_BYTES:
+        sets["sme"] = sme_for(cpu.streaming_bytes, has_float64="sme-f64f64" in cpu.features)
+    else:
+        del sets["sme"]
     return [
         isa
-        for isa in INSTRUCTION_SETS.values()
+        for isa in sets.values()
         if isa.target.architecture == cpu.architecture and isa.target.features <= cpu.features
     ]
 
@@ -38,7 +49,7 @@ def _available(name: object, source: str) -> InstructionSet:
         raise ValueError(f"{source}: unknown instruction set {name!r}; {choices}")
     if name not in available_isas():
         raise ValueError(f"{source}: this CPU cannot run the instruction set {name!r}; {choices}")
-    return INSTRUCTION_SETS[name]
+    return next(isa for isa in runnable_on(host_cpu()) if isa.name == name)
 
 
 @cache

@@ -15,6 +15,7 @@ from tilemma.runtime.symbols import keep_forever, python_api
 _METH_FASTCALL = 0x80
 _HEADER_BYTES = object.__basicsize__
 _WRITEABLE_FLAG = 0x400
+_UNIT_CHANGED = "this thread's streaming vector length is not the one first seen; restore it, or force a NEON set"
 
 
 class _MethodDefinition(ctypes.Structure):
@@ -83,6 +84,11 @@ def return_none(function: Function) -> None:
     none = function.constant(PTR, id(None))
     function.call("Py_IncRef", VOID, none)
     function.return_(none)
+
+
+def raise_unit_changed(function: Function) -> None:
+    function.call("PyErr_SetObject", VOID, *(function.constant(PTR, id(x)) for x in (RuntimeError, _UNIT_CHANGED)))
+    function.return_(function.constant(PTR, 0))
 
 
 @contextmanager

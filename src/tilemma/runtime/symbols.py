@@ -7,6 +7,7 @@ from typing import Any
 PYTHON_SYMBOLS = (
     "PyBytes_FromStringAndSize",
     "PyErr_CheckSignals",
+    "PyErr_SetObject",
     "PyEval_RestoreThread",
     "PyEval_SaveThread",
     "PyThread_acquire_lock",

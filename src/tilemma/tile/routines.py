@@ -18,7 +18,7 @@ from tilemma.ir import PTR, VOID, Function, Index, Module, Record, Value, minimu
 from tilemma.ir.record import Fields
 from tilemma.isa.base import InstructionSet, Step, Tile, VectorUnit
 from tilemma.runtime.compiler import Routine
-from tilemma.runtime.entry import as_builtin, entry_function, gil_released, return_none
+from tilemma.runtime.entry import as_builtin, entry_function, gil_released, raise_unit_changed, return_none
 from tilemma.tile.atoms import MmaAtom, StoreAtom
 
 # `m` and `n` count atoms. Strides are in bytes; a `panel` stride leads from one atom to the next.
@@ -46,12 +46,13 @@ def product_routine(isa: InstructionSet, atom: MmaAtom, a_strides: FixedStrides,
     sums, depth = _sums(step.unit, sums_base, atom.store, fields), fields["depth"]
     # Sums resume exactly from memory, so blocks change no bits. A matrix unit holds the whole atom and needs none.
     block: Index = _block_depth(atom) if step.multiply else depth + 1
+    widest = step.tile_within(rows, columns)
     with _each_atom(function, fields) as (i, j), function.loop(0, depth, block) as k:
         a_block = replace(a, base=a.base + i * fields["a_panel"]).advanced(k // atom._group, atom._group)
         b_block = replace(b, base=b.base + j * fields["b_panel"]).advanced(k // atom._group, atom._group)
         tile, block_depth = sums.moved(j * columns, i * rows), minimum(depth - k, block)
-        for first, count, height in _bands(rows, step):
-            schedule = Schedule(step, Tile(height, min(step.tile.columns, columns)), unroll=max(4 // atom._group, 1))
+        for first, count, height in _bands(rows, widest.rows, step):
+            schedule = Schedule(step, Tile(height, widest.columns), unroll=max(4 // atom._group, 1))
             band = tile.moved(k=first)
             emit_mma(schedule, Product(a_block.moved(first), b_block, band, count, columns, block_depth, c=band))
     return _finish(function, step.unit, PRODUCT)
@@ -90,11 +91,11 @@ def _block_depth(atom: MmaAtom) -> int:
     return 1 << (depth.bit_length() - 1)
 
 
-def _bands(rows: int, step: Step) -> list[tuple[int, int, int]]:
+def _bands(rows: int, highest: int, step: Step) -> list[tuple[int, int, int]]:
     """Return (first row, rows, tile height) for runs of near-equal tiles: a low last tile could not hide latency."""
     if step.multiply is None:
-        return [(0, rows, step.tile.rows)]
-    tiles = -(-rows // step.tile.rows)
+        return [(0, rows, highest)]
+    tiles = -(-rows // highest)
     height, taller = divmod(rows, tiles)
     split = taller * (height + 1)
     return [band for band in ((0, split, height + 1), (split, rows - split, height)) if band[1]]
@@ -126,12 +127,16 @@ def _begin(unit: VectorUnit, name: str, record: Record, arrays: int) -> tuple[Fu
 
 def _finish(body: Function, unit: VectorUnit, record: Record) -> Routine:
     """Add the entry point. The body is a function apart, since a matrix unit may need it to run in its own mode."""
+    callee = unit.entered(body).name
     entry, (packed, *arrays) = entry_function(body.module, f"tile_{body.name}", len(body.arguments))
+    if (usable := unit.is_usable(entry)) is not None:
+        with entry.when(~usable):
+            raise_unit_changed(entry)
     pointers = [packed.bytes_data, *(array.data for array in arrays)]
     with entry.either(record.at(packed.bytes_data)["is_long"].ne(0)) as (long, short):
         with long, gil_released(entry):
-            entry.call(body.name, VOID, *pointers)
+            entry.call(callee, VOID, *pointers)
         with short:
-            entry.call(body.name, VOID, *pointers)
+            entry.call(callee, VOID, *pointers)
     return_none(entry)
     return Routine(body.module, unit.target)
