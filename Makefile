@@ -3,13 +3,17 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-arm lint bench
 
 demo: $(VENV)/.installed
 	$(BIN)/tilemma demo $(ARGS)
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n auto $(ARGS)
+
+# Off Arm, this builds an emulated Python in .venv-arm, which takes micromamba and apt.
+test-arm: $(VENV)/.installed-dev
+	$(BIN)/python scripts/test_arm.py $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -42,10 +42,13 @@ install_wheels() {
         "$python" -c "import sys, tomllib; print(*tomllib.load(sys.stdin.buffer)['project']['dependencies'], sep='\n')" \
             <"$home/../pyproject.toml"
     )
+    requirements+=(pytest hypothesis)
+    [[ -e "$home/packages/.installed" && "$(<"$home/packages/.installed")" == "${requirements[*]}" ]] && return
     rm -rf "$home/packages"
     "$python" -m pip install --quiet --disable-pip-version-check --root-user-action ignore --no-warn-conflicts \
         --target "$home/packages" --only-binary :all: --python-version "${version#python}" \
-        --platform manylinux2014_aarch64 --platform manylinux_2_28_aarch64 "${requirements[@]}" pytest hypothesis
+        --platform manylinux2014_aarch64 --platform manylinux_2_28_aarch64 "${requirements[@]}"
+    echo "${requirements[*]}" >"$home/packages/.installed"
 }
 
 mkdir -p "$home"

@@ -1,7 +1,11 @@
+from collections import Counter
+
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tilemma.isa.registry import INSTRUCTION_SETS, available_isas, use_isa
+from tilemma.runtime import arm
+from tilemma.runtime.cpu import host_cpu
 
 # An example that compiles a kernel is slow, and `isa` holds no state that one example could leave for the next.
 settings.register_profile(
@@ -11,6 +15,48 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("tilemma")
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("tilemma")
+    group.addoption("--isa", action="append", default=[], help="test this instruction set alone; may be repeated")
+    group.addoption("--streaming-bytes", type=int, help="stop unless SME's streaming vector length is this")
+    group.addoption("--hide-arm-feature", action="append", default=[], help="act as if this feature were absent")
+
+
+def pytest_configure(config):
+    if hidden := config.getoption("hide_arm_feature"):
+        found = arm.host_extensions()
+        patch = pytest.MonkeyPatch()
+        patch.setattr(arm, "host_extensions", lambda: found._replace(features=found.features - set(hidden)))
+        config.add_cleanup(patch.undo)
+        host_cpu.cache_clear()
+    # A run that was meant for one CPU must not pass by skipping on another.
+    for name in config.getoption("isa"):
+        if name not in available_isas():
+            raise pytest.UsageError(f"this CPU cannot run {name}; available here: {', '.join(available_isas())}")
+    if config.getoption("streaming_bytes") not in (None, host_cpu().streaming_bytes):
+        raise pytest.UsageError(f"this CPU's streaming vector length is {host_cpu().streaming_bytes} bytes")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not (wanted := config.getoption("isa")):
+        return
+    unwanted = {item for item in items if _isa_of(item) in INSTRUCTION_SETS.keys() - wanted}
+    config.hook.pytest_deselected(items=list(unwanted))
+    items[:] = [item for item in items if item not in unwanted]
+
+
+def _isa_of(item):
+    value = item.callspec.params.get("isa") if hasattr(item, "callspec") else None
+    return value if isinstance(value, str) else None
+
+
+def pytest_terminal_summary(terminalreporter):
+    """One line for each reason to skip. `-rs` lists the tests."""
+    reasons = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", []))
+    for reason, count in sorted(reasons.items()):
+        terminalreporter.write_line(f"{count:>5} skipped: {reason.removeprefix('Skipped: ')}")
 
 
 @pytest.fixture(params=list(INSTRUCTION_SETS))

@@ -16,12 +16,14 @@ def constant_product(size, k, left, right, **options):
     return tm.matmul(np.full((size, k), left), np.full((k, size), right), **options)
 
 
+@pytest.mark.emulated
 @sizes
 def test_pairs_of_int8_products_do_not_saturate(isa, size):
     assert (constant_product(size, 2, np.uint8(255), np.int8(127)) == 64770).all()
     assert (constant_product(size, 2, np.int8(127), np.uint8(255)) == 64770).all()
 
 
+@pytest.mark.emulated
 @sizes
 def test_minus_128_keeps_its_sign(isa, size):
     assert (constant_product(size, 32, np.int8(-128), np.int8(-1)) == 4096).all()
@@ -47,6 +49,7 @@ def test_an_empty_k_gives_zeros(isa, dtype, dirt):
     assert (out == 0).all()
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize("dtype", ["float64", "float32", "bfloat16", "float16"])
 def test_a_k_tail_picks_up_no_neighbouring_nan(isa, dtype):
     a, b = np.ones((4, 33), dtype), np.ones((34, 16), dtype)
@@ -70,6 +73,7 @@ def test_sums_stay_wide_between_k_blocks(isa, size):
     assert (constant_product(size, 4099, bfloat16(1), bfloat16(1), dtype=bfloat16, bias=-4096.0) == 3).all()
 
 
+@pytest.mark.emulated
 @sizes
 def test_only_bfloat16_instructions_flush_subnormals(isa, size):
     allowed = [2.0**-27, 0] if "bf16" in isa else [2.0**-27]

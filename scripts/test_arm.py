@@ -1,0 +1,98 @@
+"""Run the tests marked `emulated` on each kind of Arm CPU under qemu, or natively on an Arm host.
+
+Usage: python scripts/test_arm.py [--only NAME]... [PYTEST OPTIONS]
+"""
+
+import argparse
+import os
+import re
+import shlex
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from tilemma.runtime.compiler import HOST_ARCHITECTURE
+
+PROJECT = Path(__file__).resolve().parent.parent
+QEMU = PROJECT / ".venv-arm/qemu/bin/qemu-execve-aarch64"
+OLDEST_QEMU = 10  # 7.2 computes SME's int8 outer products wrongly
+# Naming the files spares collecting the rest, which is slow under emulation.
+FILES = sorted(str(path) for path in PROJECT.glob("tests/**/test_*.py") if "mark.emulated" in path.read_text("utf-8"))
+PYTEST = ["-m", "pytest", "-q", "-m", "emulated", *FILES]
+TIME_LIMIT = 600
+
+
+class Run(NamedTuple):
+    cpu: str
+    options: str
+
+
+def sme(streaming_bytes: int, sve_bytes: int, options: str = "") -> Run:
+    """qemu has no SME without SVE, which is what Apple's chips have.
+
+    The nearest it offers: NEON traps in streaming mode, and SVE outside that mode has the wrong vector length.
+    """
+    cpu = f"max,sme_fa64=off,sme-default-vector-length={streaming_bytes},sve-default-vector-length={sve_bytes}"
+    # Emulating pointer authentication is slow, and no generated code uses it.
+    return Run(f"{cpu},pauth=off", f"--isa sme --streaming-bytes {streaming_bytes} {options}")
+
+
+# Each NEON set runs on the oldest CPU that has it, where anything newer is an illegal instruction.
+RUNS = {
+    "sme-512": sme(64, 16),
+    "sme-256": sme(32, 16),
+    "sme-128": sme(16, 32),
+    # qemu's SME always has float64, so it is hidden from detection instead.
+    "sme-no-f64": sme(64, 16, "--hide-arm-feature sme-f64f64 -k 'float64 or F64 or f64'"),
+    "neon-bf16": Run("neoverse-v1,pauth=off", "--isa neon-bf16"),
+    "neon-i8mm": Run("neoverse-v1,pauth=off", "--isa neon-i8mm"),
+    "neon-dot": Run("neoverse-n1", "--isa neon-dot"),
+    "neon": Run("cortex-a57", "--isa neon"),
+    "generic": Run("cortex-a57", "--isa generic"),
+}
+
+
+def require_current_qemu() -> None:
+    banner = subprocess.run([QEMU, "--version"], capture_output=True, text=True, check=True).stdout
+    version = re.search(r"version (\d+)\S*", banner)
+    if not version or int(version[1]) < OLDEST_QEMU:
+        sys.exit(f"qemu {OLDEST_QEMU} or later is needed, not {banner.splitlines()[0]}. Delete .venv-arm and retry.")
+
+
+def passes(name: str, extra: list[str]) -> bool:
+    cpu, options = RUNS[name]
+    command = [PROJECT / "scripts/arm-python.sh", cpu, *PYTEST, "-p", "no:cacheprovider", *shlex.split(options), *extra]
+    start = time.monotonic()
+    try:
+        done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=TIME_LIMIT)
+        output, passed = done.stdout, done.returncode == 0
+    except subprocess.TimeoutExpired as expired:
+        output, passed = (expired.stdout or b"") + b"\nOut of time.", False
+    verdict = f"{'passed' if passed else 'FAILED'} in {time.monotonic() - start:.0f} s"
+    print(f"== {name} (-cpu {cpu}): {verdict}\n{output.decode(errors='replace').rstrip()}", flush=True)
+    return passed
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0], allow_abbrev=False)
+    parser.add_argument("--only", action="append", choices=RUNS, help="emulate this CPU alone; may be repeated")
+    arguments, extra = parser.parse_known_args()
+    os.chdir(PROJECT)
+    if HOST_ARCHITECTURE == "aarch64":
+        sys.exit(subprocess.run([sys.executable, *PYTEST, *extra]).returncode)
+    if subprocess.run([PROJECT / "scripts/setup-arm.sh", sys.executable]).returncode:
+        sys.exit("The emulated Python could not be set up.")
+    require_current_qemu()
+    names = arguments.only or list(RUNS)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        verdicts = list(pool.map(lambda name: passes(name, extra), names))
+    if failed := [name for name, passed in zip(names, verdicts, strict=True) if not passed]:
+        sys.exit(f"Failed on: {', '.join(failed)}")
+    print(f"Passed under emulation on: {', '.join(names)}. Not run: SME without SVE, which qemu cannot model.")
+
+
+if __name__ == "__main__":
+    main()
