@@ -12,6 +12,8 @@ from tilemma.isa.registry import INSTRUCTION_SETS, forced_isa
 from tilemma.runtime.compiler import Routine
 from tilemma.runtime.cpu import host_cpu
 
+AVX512_VNNI_256 = frozenset({"avx512f", "avx512vl", "avx512vnni"})
+
 
 def _dot(sums, a, b):
     group = a.type.lanes // sums.type.lanes
@@ -51,14 +53,29 @@ def _make_portable(routine):
     routine.target = routine.target._replace(features=routine.target.features & host_cpu().features)
 
 
-@contextmanager
+def _encode_as_avx512(routine):
+    if "avxvnni" in routine.target.features:
+        features = routine.target.features - {"avxvnni"} | AVX512_VNNI_256
+        routine.target = routine.target._replace(features=features)
+
+
 def modelled(name):
     """Use the instruction set `name` whether or not this x86 CPU has it."""
+    return _rewritten(name, _make_portable)
+
+
+def vnni_through_avx512():
+    """Use avx2-vnni with the real instructions, in their 256-bit AVX-512 encoding."""
+    return _rewritten("avx2-vnni", _encode_as_avx512)
+
+
+@contextmanager
+def _rewritten(name, rewrite):
     load = Routine._load
 
-    def load_portably(routine):
+    def load_rewritten(routine):
         original = routine.text, routine.target
-        _make_portable(routine)
+        rewrite(routine)
         try:
             return load(routine)
         finally:
@@ -66,7 +83,7 @@ def modelled(name):
 
     token = forced_isa.set(INSTRUCTION_SETS[name])
     try:
-        with mock.patch.object(Routine, "_load", load_portably):
+        with mock.patch.object(Routine, "_load", load_rewritten):
             yield
     finally:
         forced_isa.reset(token)

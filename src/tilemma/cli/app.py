@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from tilemma.cli.asm import asm
 from tilemma.cli.bench import bench
 from tilemma.cli.demo import demo
 from tilemma.cli.info import info
@@ -17,7 +18,7 @@ _FAILURE = 1
 _BAD_USAGE = 2
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
-for command in (matmul, demo, bench, info):
+for command in (matmul, demo, bench, info, asm):
     app.command()(command)
 
 

@@ -3,9 +3,10 @@
 from math import gcd, lcm
 
 from tilemma.codegen.view import View
-from tilemma.ir import Index, Value
+from tilemma.ir import Index, Type, Value
 
 CACHE_LINE = 64
+_LEAST_LOAD = 8  # bytes; narrower loads reach a vector one lane at a time
 _PREFETCH_ROWS = 8  # far enough ahead to cover a miss to memory; hardware prefetchers do not follow large strides
 
 
@@ -57,11 +58,18 @@ class _Copy:
 
     def _walk_outer(self, target: View, source: View, extent: Value) -> None:
         panel = target.outer.group if target.outer.group > 1 else 2 * self.lanes
+        width = _LEAST_LOAD // source.element.size
+        interleaves = self.group > 1 and source.is_dense(1) and width > self.lanes and width % self.lanes == 0
+        if interleaves:
+            panel = lcm(panel, width)
         with self.function.loop(0, extent // panel) as index:
             target_panel = target.transposed.advanced(index, panel).transposed
             source_panel = source.transposed.advanced(index, panel).transposed
-            for outer in range(0, panel, self.lanes):
-                self._chunk(target_panel, source_panel, outer)
+            for outer in range(0, panel, width if interleaves else self.lanes):
+                if interleaves:
+                    self._interleaved_chunk(target_panel, source_panel, outer, width)
+                else:
+                    self._chunk(target_panel, source_panel, outer)
             if source.is_dense(1):
                 for k in range(self.chunk):
                     for offset in range(0, panel * source.element.size, CACHE_LINE):
@@ -93,9 +101,29 @@ class _Copy:
         for step, vector in enumerate(source.blocks(outer, self.lanes, self.steps, self.group, target.element)):
             target.write(outer, step * self.group, vector, target.element)
 
+    def _interleaved_chunk(self, target: View, source: View, outer: int, width: int) -> None:
+        """Several of the target's vectors at once, from one load of `width` positions at each k."""
+        size = self.lanes * self.group
+        for k in range(0, self.chunk, self.group):
+            rows = [source.block(outer, width, k + inner, 1, target.element) for inner in range(self.group)]
+            groups = _interleave(rows)
+            for first in range(0, width, self.lanes):
+                vector = groups.shuffle(range(first * self.group, first * self.group + size))
+                target.write(outer + first, k, vector, target.element)
+
     def _last_chunk(self, target: View, source: View) -> None:
         start = self.depth // self.chunk * self.chunk
         source, target = source.read_in_steps(self.chunk).bounded(k=self.depth).moved(k=start), target.moved(k=start)
         for step, vector in enumerate(source.blocks(0, self.lanes, self.steps, self.group, target.element)):
             with self.function.when(start + step * self.group < self.depth):
                 target.write(0, step * self.group, vector, target.element)
+
+
+def _interleave(rows: list[Value]) -> Value:
+    """The first lane of every row, then the second, and so on, by zipping pairs of ever wider lanes."""
+    scalar, lanes = rows[0].type.scalar, rows[0].type.lanes
+    zipped = [lane + side * lanes for lane in range(lanes) for side in (0, 1)]
+    while len(rows) > 1:
+        wider = Type.integer(2 * rows[0].type.bits)
+        rows = [first.shuffle(zipped, second).view(wider) for first, second in zip(rows[::2], rows[1::2], strict=True)]
+    return rows[0].view(scalar)

@@ -26,7 +26,7 @@ def _avx2(name: str, *features: str) -> InstructionSet:
         plain_step("vfmadd231ps", unit, FLOAT32, 6, 2),
         plain_step("vfmadd231pd", unit, FLOAT64, 6, 2),
         *(vnni_steps(unit, _TILE) if "avxvnni" in features else [word_pair_step(unit, _TILE)]),
-        plain_step("vpmulld", unit, INT32, 6, 2),
+        plain_step("vpmulld", unit, INT32, 4, 2),
         plain_step("vpmuludq", unit, INT64, 3, 2),
     )
     return InstructionSet(name, unit, steps)

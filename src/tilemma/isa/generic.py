@@ -1,14 +1,37 @@
 """Portable vector code that is right on any CPU, and the plain steps that tuned sets build on."""
 
 from tilemma.formats.elements import FLOAT32, FLOAT64, INT32, INT64, Element
-from tilemma.isa.base import InstructionSet, Step, Tile, VectorUnit
+from tilemma.ir import F32, Function, Index, Value
+from tilemma.isa.base import Accumulator, InstructionSet, Step, Tile, VectorUnit
+from tilemma.isa.grid import ScalarGrid
 from tilemma.runtime.compiler import HOST_ARCHITECTURE, Target
+
+
+def in_order(sums: Value) -> Value:
+    """Integer sums behind a free fence. LLVM would regroup an unrolled loop's additions, which spills the tile."""
+    return sums.view(F32).intrinsic("arithmetic.fence").view(sums.type.scalar)
 
 
 def plain_step(instruction: str, unit: VectorUnit, element: Element, rows: int, vectors: int) -> Step:
     """A multiply and add in one type, which LLVM lowers to `instruction` by itself."""
+
+    def multiply(sums: Value, a: Value, b: Value) -> Value:
+        total = unit.multiply_add(a, b, sums)
+        return total if element.is_float else in_order(total)
+
     tile = Tile(rows, vectors * unit.nbytes // element.size)
-    return Step(instruction, unit, element, element, element, 1, tile, lambda sums, a, b: unit.multiply_add(a, b, sums))
+    return Step(instruction, unit, element, element, element, 1, tile, multiply)
+
+
+class _ScalarStep(Step):
+    def accumulator(self, function: Function, tile: Tile, valid_rows: Index) -> Accumulator:
+        return ScalarGrid(function, self, tile)
+
+
+def scalar_step(unit: VectorUnit) -> Step:
+    """int64 on Arm, whose vectors have no 64-bit multiply."""
+    tile = Tile(3, 4)
+    return _ScalarStep("madd", unit, INT64, INT64, INT64, 1, tile, lambda sums, a, b: sums + a * b, a_in_panels=True)
 
 
 def generic_for(architecture: str) -> InstructionSet:
@@ -19,7 +42,7 @@ def generic_for(architecture: str) -> InstructionSet:
         plain_step("fmla" if is_arm else "mulps", unit, FLOAT32, 4, 2),
         plain_step("fmla" if is_arm else "mulpd", unit, FLOAT64, 4, 2),
         plain_step("mla" if is_arm else "pmuludq", unit, INT32, 3, 2),
-        plain_step("mul" if is_arm else "pmuludq", unit, INT64, 2, 2),
+        scalar_step(unit) if is_arm else plain_step("pmuludq", unit, INT64, 2, 2),
     )
     return InstructionSet("generic", unit, steps)
 

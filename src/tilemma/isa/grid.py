@@ -1,10 +1,10 @@
-"""The accumulator of every lane-wise instruction: a grid of vector registers."""
+"""The accumulators of lane-wise and scalar instructions: grids of registers."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from tilemma.ir import Function, Value, Variable
+from tilemma.ir import I64, Function, Value, Variable, concatenate
 
 if TYPE_CHECKING:
     from tilemma.isa.base import Operand, RowSink, RowSource, Step, Tile
@@ -41,3 +41,34 @@ class VectorGrid:
     def read_rows(self, sink: RowSink) -> None:
         for (row, column), cell in self.cells.items():
             sink(row, column, cell.value)
+
+
+class ScalarGrid:
+    """int64 sums that stay in general registers until they are read, two to a vector."""
+
+    def __init__(self, function: Function, step: Step, tile: Tile) -> None:
+        self.function, self.kind = function, step
+        self.rows, self.columns = range(tile.rows), range(tile.columns)
+        self.cells = {(row, column): Variable(function, I64) for row in self.rows for column in self.columns}
+
+    def zero(self) -> None:
+        for cell in self.cells.values():
+            cell.value = self.function.index(0)
+
+    def load(self, source: RowSource) -> None:
+        for row in self.rows:
+            for column in self.columns[::2]:
+                pair = source(row, column)
+                self.cells[row, column].value, self.cells[row, column + 1].value = pair.lane(0), pair.lane(1)
+
+    def step(self, a: Operand, b: Operand, k: int) -> None:
+        factors = [b.block(column, 1, k, 1, self.kind.sums).lane(0) for column in self.columns]
+        for row in self.rows:
+            factor = a.block(row, 1, k, 1, self.kind.sums).lane(0)
+            for column in self.columns:
+                self.cells[row, column].value += factor * factors[column]
+
+    def read_rows(self, sink: RowSink) -> None:
+        for row in self.rows:
+            for column in self.columns[::2]:
+                sink(row, column, concatenate([self.cells[row, column + lane].value.splat(1) for lane in (0, 1)]))

@@ -14,7 +14,6 @@ from tilemma.formats.elements import (
     INT8_AS_UNSIGNED,
     INT16,
     INT32,
-    INT64,
     UINT8,
     UINT8_AS_SIGNED,
     UINT16,
@@ -22,7 +21,7 @@ from tilemma.formats.elements import (
 )
 from tilemma.ir import Function, Index, Type, Value, Variable
 from tilemma.isa.base import Accumulator, InstructionSet, Operand, RowSink, RowSource, Step, Tile, VectorUnit
-from tilemma.isa.generic import plain_step
+from tilemma.isa.generic import scalar_step
 from tilemma.isa.grid import VectorGrid
 from tilemma.runtime.compiler import Target
 
@@ -147,7 +146,7 @@ def _plain_steps(unit: VectorUnit) -> list[Step]:
         _by_lane("smlal", unit, INT16, INT16, INT32, widening("smull")),
         _by_lane("umlal", unit, UINT16, UINT16, INT32, widening("umull")),
         _by_lane("mla", unit, INT32, INT32, INT32, same_width),
-        plain_step("mul", unit, INT64, 4, 2),  # NEON has no 64-bit multiply, so these go through scalar registers
+        scalar_step(unit),
     ]
 
 

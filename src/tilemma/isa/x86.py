@@ -1,8 +1,11 @@
 """Integer steps that AVX2 and AVX-512 share at their own widths."""
 
+from dataclasses import replace
+
 from tilemma.formats.elements import INT8, INT8_AS_UNSIGNED, INT16, INT32, UINT8, UINT8_AS_SIGNED
-from tilemma.ir import F32, I32, Value
+from tilemma.ir import I32, Value
 from tilemma.isa.base import Step, Tile, VectorUnit
+from tilemma.isa.generic import in_order
 
 
 def word_pair_step(unit: VectorUnit, tile: Tile) -> Step:
@@ -10,9 +13,7 @@ def word_pair_step(unit: VectorUnit, tile: Tile) -> Step:
     name = {32: "llvm.x86.avx2.pmadd.wd", 64: "llvm.x86.avx512.pmaddw.d.512"}[unit.nbytes]
 
     def multiply(sums: Value, a: Value, b: Value) -> Value:
-        total = sums + sums.function.call(name, sums.type, a, b)
-        # The fence costs nothing, and stops LLVM from regrouping an unrolled loop's additions, which spills the tile.
-        return total.view(F32).intrinsic("arithmetic.fence").view(I32)
+        return in_order(sums + sums.function.call(name, sums.type, a, b))
 
     return Step("vpmaddwd", unit, INT16, INT16, INT32, 2, tile, multiply)
 
@@ -31,10 +32,12 @@ def vnni_steps(unit: VectorUnit, tile: Tile) -> tuple[Step, ...]:
     def unsigned_b(sums: Value, a: Value, b: Value) -> Value:
         return dot("vpdpbusd", sums, b, a)
 
+    # Under most tunings LLVM splits vpdpwssd in two, to shorten a latency that the tile already hides.
+    unsplit = replace(unit, attributes=(*unit.attributes, '"tune-cpu"="znver4"'))
     return (
         Step("vpdpbusd", unit, UINT8, INT8, INT32, 4, tile, unsigned_a),
         Step("vpdpbusd", unit, INT8, UINT8, INT32, 4, tile, unsigned_b),
         Step("vpdpbusd", unit, INT8, INT8_AS_UNSIGNED, INT32, 4, tile, unsigned_b),
         Step("vpdpbusd", unit, UINT8, UINT8_AS_SIGNED, INT32, 4, tile, unsigned_a),
-        Step("vpdpwssd", unit, INT16, INT16, INT32, 2, tile, lambda sums, a, b: dot("vpdpwssd", sums, a, b)),
+        Step("vpdpwssd", unsplit, INT16, INT16, INT32, 2, tile, lambda sums, a, b: dot("vpdpwssd", sums, a, b)),
     )

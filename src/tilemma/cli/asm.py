@@ -1,0 +1,48 @@
+"""`tilemma asm`: the kernel of a large product, for any instruction set on any host."""
+
+from typing import Annotated
+
+import typer
+
+from tilemma.cli.options import parse_dtype
+from tilemma.formats.elements import Element, element_of
+from tilemma.gemm.dtypes import types_for
+from tilemma.gemm.planner import Recipe, plan
+from tilemma.gemm.problem import Epilogue, Matrix, Problem
+from tilemma.gemm.routines import kernel_routine
+from tilemma.isa.base import InstructionSet
+from tilemma.isa.registry import INSTRUCTION_SETS, current_isa
+from tilemma.runtime.cpu import DEFAULT_CACHES
+
+_LARGE = 1024
+
+
+def asm(
+    isa: Annotated[
+        str | None, typer.Option(metavar="NAME", help=f"One of {', '.join(INSTRUCTION_SETS)}; by default this CPU's.")
+    ] = None,
+    dtype: Annotated[str, typer.Option(metavar="NAME", help="The operands' dtype, such as f32 or int8.")] = "float32",
+) -> None:
+    """Print the assembly of a large product's kernel, even for a CPU other than this one."""
+    if isa is not None and isa not in INSTRUCTION_SETS:
+        raise ValueError(f"unknown instruction set {isa!r}; choose from {', '.join(INSTRUCTION_SETS)}")
+    element = element_of(parse_dtype(dtype, "--dtype"), "--dtype")
+    recipe = large_product(current_isa() if isa is None else INSTRUCTION_SETS[isa], element, element)
+    print(kernel_routine(recipe.kernel).assembly, end="")
+
+
+def large_product(isa: InstructionSet, a: Element, b: Element) -> Recipe:
+    """The plan for square row-major operands. It does not depend on this machine's caches."""
+    types = types_for(a, b, None)
+    problem = Problem(
+        rows=_LARGE,
+        columns=_LARGE,
+        depth=_LARGE,
+        a=Matrix(a, _LARGE * a.size, a.size),
+        b=Matrix(b, b.size, _LARGE * b.size),
+        out=Matrix(types.result, types.result.size, _LARGE * types.result.size),
+        bias=None,
+        sums=types.sums,
+        epilogue=Epilogue(types.working),
+    )
+    return plan(problem, isa, DEFAULT_CACHES, threads=1)

@@ -1,0 +1,208 @@
+"""What LLVM makes of every instruction set, read on any host. Nothing here is run."""
+
+import re
+import struct
+import sys
+
+import pytest
+
+from tilemma.cli.asm import large_product
+from tilemma.formats.elements import ELEMENTS, FLOAT32
+from tilemma.gemm.problem import Epilogue
+from tilemma.gemm.routines import Finisher, Storage, finisher_routine, kernel_routine, packer_routine
+from tilemma.ir import F32, Module
+from tilemma.isa.generic import generic_for
+from tilemma.isa.registry import INSTRUCTION_SETS
+from tilemma.runtime.compiler import HOST_ARCHITECTURE, Routine
+from tilemma.runtime.symbols import C_SYMBOLS, PYTHON_SYMBOLS
+
+# Least first, so that code which several sets share is read as the least of them compiles it.
+SETS = {f"generic-{architecture}": generic_for(architecture) for architecture in ("x86_64", "aarch64")}
+SETS |= {name: isa for name, isa in reversed(INSTRUCTION_SETS.items()) if name != "generic"}
+DTYPES = ["float64", "float32", "bfloat16", "float16", "int8", "uint8", "int8,uint8", "uint8,int8"]
+DTYPES += ["int16", "uint16", "int32", "int64"]
+
+# The instruction that makes a set worth having, which a step's own name could not vouch for.
+INTENDED = {
+    "avx2": {"float32": "vfmadd231ps", "bfloat16": "vfmadd231ps", "float64": "vfmadd231pd", "int8": "vpmaddwd"},
+    "avx2-vnni": {"int8": "vpdpbusd", "uint8": "vpdpbusd", "int16": "vpdpwssd"},
+    "avx512-vnni": {"int8": "vpdpbusd", "uint8": "vpdpbusd", "int16": "vpdpwssd"},
+    "avx512-bf16": {"bfloat16": "vdpbf16ps"},
+    "neon": {"float32": "fmla", "float64": "fmla", "int8": "smlal"},
+    "neon-dot": {"int8": "sdot", "uint8": "udot", "int8,uint8": "sdot", "uint8,int8": "udot"},
+    "neon-i8mm": {"int8": "smmla", "uint8": "ummla", "int8,uint8": "usmmla", "uint8,int8": "usmmla"},
+    "neon-bf16": {"bfloat16": "bfmmla"},
+    "sme": {"float64": "fmopa", "float32": "fmopa", "float16": "fmopa", "bfloat16": "bfmopa", "int8": "smopa"},
+}
+# What may appear only where the set has the feature.
+SIGNS = {
+    "x86_64": {
+        "avx2": r"^\tv[a-z]|%ymm",
+        "avx512f": r"%zmm|%k[0-7]|%[xy]mm(1[6-9]|[23]\d)|\{1to|vpternlog|vmovdq[au](8|16|32|64)",
+        "avxvnni": r"\{vex\}",
+        "avx512vnni": r"^\tvpdp",
+        "avx512bf16": r"bf16",
+    },
+    "aarch64": {
+        "dotprod": r"\t[su]dot\t",
+        "i8mm": r"\t([su]mmla|usmmla|usdot|sudot)\t",
+        "bf16": r"\tbf(dot|mmla|mlal|cvt)",
+        "sme": r"\t(smstart|smstop)|\bza\d?",
+    },
+}
+SCALABLE = r"\b[zp]\d+\b|\t(addvl|addpl|rdvl|cnt[bhwd])\t"
+STACK_OR_CALL = r"\[sp\b|\(%rsp|^(call|bl\b|blr\b|push|pop)"
+
+_assemblies = {}
+_symbols = {}
+
+
+@pytest.fixture(params=SETS)
+def name(request):
+    if sys.platform != "linux" and SETS[request.param].target.architecture == HOST_ARCHITECTURE:
+        pytest.skip("these tests read ELF objects, which LLVM writes for this architecture only on Linux")
+    return request.param
+
+
+def recipe_for(name, dtypes):
+    names = dtypes.split(",")
+    return large_product(SETS[name], ELEMENTS[names[0]], ELEMENTS[names[-1]])
+
+
+def assembly_of(routine):
+    key = routine.text, routine.target.architecture
+    if key not in _assemblies:
+        _assemblies[key] = routine.assembly
+    return _assemblies[key]
+
+
+def needed_symbols(routine):
+    """Emit the object, which can abort where printing assembly does not, and list its undefined symbols."""
+    key = routine.text, routine.target
+    if key not in _symbols:
+        _symbols[key] = undefined_in_elf(routine.object_code)
+    return _symbols[key]
+
+
+def undefined_in_elf(data):
+    assert data[:4] == b"\x7fELF"
+    (table,), (size, count) = struct.unpack_from("<Q", data, 0x28), struct.unpack_from("<HH", data, 0x3A)
+    sections = [struct.unpack_from("<4xI16xQQI", data, table + index * size) for index in range(count)]
+    [(start, length, link)] = [section[1:] for section in sections if section[0] == 2]
+    symbols = struct.iter_unpack("<I2xH16x", data[start : start + length])
+    names = data[sections[link][1] :]
+    return {names[at : names.index(0, at)].decode() for at, section in symbols if at and not section}
+
+
+def inner_loops(assembly):
+    """The instructions of each block that branches back to its own start."""
+    for block in re.split(r"^(?=\.LBB\w+:)", assembly, flags=re.M)[1:]:
+        label, *rest = block.splitlines()
+        lines = [line.strip().removeprefix("{vex}\t") for line in rest if re.match(r"\t[a-z{]", line)]
+        ends = [at for at, line in enumerate(lines) if line.split()[-1] == label.partition(":")[0]]
+        if ends:
+            yield lines[: ends[0] + 1]
+
+
+def count(instruction, loop):
+    # An FMA's digits only say which operand is overwritten.
+    return sum(re.sub("132|213", "231", line.split()[0]) == instruction for line in loop)
+
+
+def assert_within_set(assembly, target):
+    for feature, sign in SIGNS[target.architecture].items():
+        assert feature in target.features or not re.search(sign, assembly, re.M), feature
+    if target.architecture == "aarch64":
+        assert not re.search(r"\b[xw]18\b", assembly)
+
+
+def assert_needs_only_ours(routine):
+    assert needed_symbols(routine) <= {*PYTHON_SYMBOLS, *C_SYMBOLS}
+
+
+@pytest.mark.parametrize("dtypes", DTYPES)
+def test_kernel(name, dtypes):
+    kernel = recipe_for(name, dtypes).kernel
+    routine, (step, tile, *_) = kernel_routine(kernel), kernel.schedule
+    assert needed_symbols(routine) == set()
+    assert step.instruction == INTENDED.get(name, {}).get(dtypes, step.instruction)
+
+    assembly = assembly_of(routine)
+    assert_within_set(assembly, SETS[name].target)
+    loop = max(inner_loops(assembly), key=lambda loop: count(step.instruction, loop))
+    sums_at_once = step.lanes**2 if step.instruction.endswith("mopa") else step.lanes
+    assert count(step.instruction, loop) >= kernel.schedule.unroll * tile.rows * tile.columns // sums_at_once
+    # With A read in place x86 runs out of general registers, and may compare with a trip count left on the stack.
+    assert [line for line in loop if re.search(STACK_OR_CALL, line) and not line.startswith("cmpq")] == []
+    if step.instruction in ("fmla", "smlal", "umlal", "mla", "sdot", "udot") and name.startswith("neon"):
+        assert all(line.endswith("]") for line in loop if count(step.instruction, [line])), "not by lane"
+
+    if routine.target.architecture == "aarch64":
+        streaming = re.findall(r"^define .* @(\w+)\(.*aarch64_pstate_sm_enabled", routine.text, re.M)
+        for function, body in re.findall(r"^(\w+):(.*?)^\.Lfunc_end", assembly, re.M | re.S):
+            if function in streaming:
+                assert not re.search(r"\bv\d+\.\d+[bhsd]\b", body), "NEON is illegal in streaming mode"
+            else:
+                assert not re.search(SCALABLE, body), f"{function} needs SVE"
+
+
+@pytest.mark.parametrize("dtypes", ["float64", "bfloat16", "float16", "float8_e4m3fn", "int8", "uint8"])
+def test_packers(name, dtypes):
+    recipe = recipe_for(name, dtypes)
+    for packer in filter(None, (recipe.pack_a, recipe.pack_b)):
+        routine = packer_routine(packer)
+        assert_needs_only_ours(routine)
+        assert_within_set(assembly_of(routine), SETS[name].target)
+        assert not re.search(SCALABLE, assembly_of(routine))
+
+
+@pytest.mark.parametrize(
+    ("sums", "working", "result", "activation"),
+    [
+        ("float32", "float32", "float16", "gelu"),
+        ("int64", "float32", "bfloat16", "silu"),
+        ("float64", "float64", "float16", "gelu_tanh"),
+        ("uint64", "float64", "float64", "relu"),
+    ],
+)
+def test_finishers(name, sums, working, result, activation):
+    epilogue = Epilogue(ELEMENTS[working], scales=True, adds_old=True, activation=activation)
+    out, bias = Storage(ELEMENTS[result], "lanes"), Storage(FLOAT32, "lanes")
+    routine = finisher_routine(Finisher(SETS[name].unit, ELEMENTS[sums], epilogue, out, bias))
+    assert_needs_only_ours(routine)
+    assert_within_set(assembly_of(routine), SETS[name].target)
+    assert not re.search(SCALABLE, assembly_of(routine))
+
+
+@pytest.mark.parametrize("dtypes", DTYPES)
+def test_every_dtype_has_a_lanewise_step(name, dtypes):
+    problem = recipe_for(name, dtypes).problem
+    assert SETS[name].step_for(problem.a.element, problem.b.element, problem.sums, lanewise=True).multiply
+
+
+@pytest.mark.parametrize(
+    ("name", "dtypes", "feature"),
+    [
+        ("avx2", "float32", "avx2"),
+        ("avx512", "float32", "avx512f"),
+        ("avx2-vnni", "int8", "avxvnni"),
+        ("avx512-vnni", "int8", "avx512vnni"),
+        ("avx512-bf16", "bfloat16", "avx512bf16"),
+        ("neon-dot", "int8", "dotprod"),
+        ("neon-i8mm", "int8", "i8mm"),
+        ("neon-bf16", "bfloat16", "bf16"),
+        ("sme", "float32", "sme"),
+    ],
+    indirect=["name"],
+)
+def test_a_feature_beyond_the_set_is_noticed(name, dtypes, feature):
+    target = SETS[name].target
+    assembly = assembly_of(kernel_routine(recipe_for(name, dtypes).kernel))
+    with pytest.raises(AssertionError, match=feature):
+        assert_within_set(assembly, target._replace(features=target.features - {feature}))
+
+
+def test_a_library_call_is_noticed(name):
+    function = Module().function("sine", F32, F32)
+    function.return_(function.arguments[0].intrinsic("sin"))
+    assert needed_symbols(Routine(function.module, SETS[name].target)) == {"sinf"}
