@@ -6,7 +6,6 @@ Usage: python scripts/test_arm.py [--only NAME]... [PYTEST OPTIONS]
 import argparse
 import os
 import re
-import shlex
 import subprocess
 import sys
 import time
@@ -21,37 +20,44 @@ QEMU = PROJECT / ".venv-arm/qemu/bin/qemu-execve-aarch64"
 OLDEST_QEMU = 10  # 7.2 computes SME's int8 outer products wrongly
 # Naming the files spares collecting the rest, which is slow under emulation.
 FILES = sorted(str(path) for path in PROJECT.glob("tests/**/test_*.py") if "mark.emulated" in path.read_text("utf-8"))
-PYTEST = ["-m", "pytest", "-q", "-m", "emulated", *FILES]
+PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "emulated", *FILES]
 TIME_LIMIT = 600
 
 
 class Run(NamedTuple):
-    cpu: str
+    cpu: str  # qemu's -cpu string
     options: str
+    keywords: str = ""  # pytest's -k
 
 
-def sme(streaming_bytes: int, sve_bytes: int, options: str = "") -> Run:
+def sme(streaming_bytes: int, keywords: str = "", options: str = "") -> Run:
     """qemu has no SME without SVE, which is what Apple's chips have.
 
     The nearest it offers: NEON traps in streaming mode, and SVE outside that mode has the wrong vector length.
     """
+    sve_bytes = 32 if streaming_bytes == 16 else 16
     cpu = f"max,sme_fa64=off,sme-default-vector-length={streaming_bytes},sve-default-vector-length={sve_bytes}"
     # Emulating pointer authentication is slow, and no generated code uses it.
-    return Run(f"{cpu},pauth=off", f"--isa sme --streaming-bytes {streaming_bytes} {options}")
+    return Run(f"{cpu},pauth=off", f"--isa sme --streaming-bytes {streaming_bytes} {options}", keywords)
 
 
-# Each NEON set runs on the oldest CPU that has it, where anything newer is an illegal instruction.
+# A kernel takes about a second to compile here, so each run leaves out the code that it shares with another.
+NOT_THIN = "not thin and not test_matmul_faults"
+NOT_WIDE_FLOATS = "not float64 and not F64 and not float32"
+NOT_FLOATS = f"{NOT_WIDE_FLOATS} and not float16 and not BF16BF16"
+
+# Longest first. Each NEON set runs on a CPU with little more, where a newer instruction is illegal.
 RUNS = {
-    "sme-512": sme(64, 16),
-    "sme-256": sme(32, 16),
-    "sme-128": sme(16, 32),
-    # qemu's SME always has float64, so it is hidden from detection instead.
-    "sme-no-f64": sme(64, 16, "--hide-arm-feature sme-f64f64 -k 'float64 or F64 or f64'"),
-    "neon-bf16": Run("neoverse-v1,pauth=off", "--isa neon-bf16"),
-    "neon-i8mm": Run("neoverse-v1,pauth=off", "--isa neon-i8mm"),
-    "neon-dot": Run("neoverse-n1", "--isa neon-dot"),
+    "sme-512": sme(64),
     "neon": Run("cortex-a57", "--isa neon"),
-    "generic": Run("cortex-a57", "--isa generic"),
+    "sme-256": sme(32, NOT_THIN),
+    "sme-128": sme(16, NOT_THIN),
+    "neon-bf16": Run("neoverse-n2,pauth=off", "--isa neon-bf16", f"{NOT_WIDE_FLOATS} and not int8"),
+    "neon-i8mm": Run("neoverse-v1,pauth=off", "--isa neon-i8mm", NOT_FLOATS),
+    "neon-dot": Run("neoverse-n1", "--isa neon-dot", NOT_FLOATS),
+    # qemu's SME always has float64, so it is hidden from detection instead.
+    "sme-no-f64": sme(64, f"(float64 or F64) and {NOT_THIN}", "--hide-arm-feature sme-f64f64"),
+    "generic": Run("cortex-a57", "--isa generic", "large and (float32 or bfloat16 or uint8-int8)"),
 }
 
 
@@ -63,8 +69,8 @@ def require_current_qemu() -> None:
 
 
 def passes(name: str, extra: list[str]) -> bool:
-    cpu, options = RUNS[name]
-    command = [PROJECT / "scripts/arm-python.sh", cpu, *PYTEST, "-p", "no:cacheprovider", *shlex.split(options), *extra]
+    cpu, options, keywords = RUNS[name]
+    command = [PROJECT / "scripts/arm-python.sh", cpu, *PYTEST, *options.split(), "-k", keywords, *extra]
     start = time.monotonic()
     try:
         done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=TIME_LIMIT)
@@ -87,7 +93,7 @@ def main() -> None:
         sys.exit("The emulated Python could not be set up.")
     require_current_qemu()
     names = arguments.only or list(RUNS)
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         verdicts = list(pool.map(lambda name: passes(name, extra), names))
     if failed := [name for name, passed in zip(names, verdicts, strict=True) if not passed]:
         sys.exit(f"Failed on: {', '.join(failed)}")

@@ -73,7 +73,6 @@ def test_sums_stay_wide_between_k_blocks(isa, size):
     assert (constant_product(size, 4099, bfloat16(1), bfloat16(1), dtype=bfloat16, bias=-4096.0) == 3).all()
 
 
-@pytest.mark.emulated
 @sizes
 def test_only_bfloat16_instructions_flush_subnormals(isa, size):
     allowed = [2.0**-27, 0] if "bf16" in isa else [2.0**-27]

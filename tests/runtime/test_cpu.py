@@ -51,13 +51,14 @@ SME = MATRIX | {"sme", "sme-f64f64"}
 MAX_HWCAP, MAX_HWCAP2 = 0x1EFFFFFFB, 0xBFF43FC77FFF
 
 
-# The words are as qemu 10.2 reports them for each core.
+# The words are as qemu 10.2 reports them for each core, with single bits changed where the code shows it.
 @pytest.mark.parametrize(
     ("hwcap", "hwcap2", "sme_settings", "features", "streaming_bytes"),
     [
         pytest.param(0x8FB, 0, -1, {"neon"}, 0, id="Cortex-A57"),
         pytest.param(0x119FFB, 0, -1, DOT, 0, id="Neoverse N1 (Graviton2)"),
-        pytest.param(0xCFFFFFFB, 0x13201, -1, MATRIX, 0, id="Neoverse V1 (Graviton3)"),
+        pytest.param(0xCFFFFFFB, 0x13201, -1, DOT | {"i8mm"}, 0, id="Neoverse V1, which qemu gives no bf16"),
+        pytest.param(0xCFFFFFFB, 0x13201 | 1 << 14, -1, MATRIX, 0, id="Neoverse V1 with bf16 (Graviton3)"),
         pytest.param(0xEFFFFFFB, 0x773FF, -1, MATRIX, 0, id="Neoverse N2"),
         pytest.param(MAX_HWCAP, MAX_HWCAP2, 32, SME, 32, id="max"),
         pytest.param(MAX_HWCAP, MAX_HWCAP2, 64 | 1 << 17, SME, 64, id="max, length inherited across exec"),
@@ -69,6 +70,7 @@ def test_linux_flags(hwcap, hwcap2, sme_settings, features, streaming_bytes):
     assert arm.from_linux(hwcap, hwcap2, sme_settings) == (features, streaming_bytes)
 
 
+# The macOS and Windows answers are written to match those chips, not captured on them.
 APPLE_M1 = {
     "hw.optional.arm.FEAT_FP16": 1,
     "hw.optional.arm.FEAT_DotProd": 1,
