@@ -132,10 +132,10 @@ def test_kernel(name, dtypes):
     loop = max(inner_loops(assembly), key=lambda loop: count(step.instruction, loop))
     sums_at_once = step.lanes**2 if step.instruction.endswith("mopa") else step.lanes
     assert count(step.instruction, loop) >= kernel.schedule.unroll * tile.rows * tile.columns // sums_at_once
-    # With A read in place x86 runs out of general registers, and may compare with a trip count left on the stack.
-    spills = [line for line in loop if re.search(STACK, line) and not line.startswith("cmpq")]
-    # This one tile fills all sixteen registers. With two stores and two reloads it still beats a smaller tile.
-    assert len(spills) <= (4 if (name, step.instruction) == ("avx2", "vpmaddwd") else 0), spills
+    # With A read in place x86 runs out of general registers, and may read a trip count or an offset from the stack.
+    stack_uses = [line for line in loop if re.search(STACK, line)]
+    assert len(stack_uses) <= 2
+    assert [line for line in stack_uses if not re.fullmatch(r"(cmpq|movq)\t-?\d*\(%rsp\), %r\w+", line)] == []
     assert not any(re.match(r"call|blr?\b", line) for line in loop)
     if step.instruction in ("fmla", "smlal", "umlal", "mla", "sdot", "udot") and name.startswith("neon"):
         assert all(line.endswith("]") for line in loop if count(step.instruction, [line])), "not by lane"

@@ -70,7 +70,7 @@ def plan(problem: Problem, isa: InstructionSet, caches: Caches, threads: int) ->
     a, packed_b = _storage(problem.a), Storage(step.b, "panels", tile.columns, step.group)
     reads_a_in_place = a == Storage(step.a, "depth") and not step.a_in_panels
     pack_a = None if reads_a_in_place else Packer(isa.unit, "a", a, _packed_a(step, most_depth))
-    unroll = min(max(_UNROLLED_PRODUCTS * step.lanes // (tile.rows * tile.columns), 1), 8)
+    unroll = min(max(_UNROLLED_PRODUCTS * step.lanes // (tile.rows * tile.columns), 1), step.most_unroll)
     schedule = Schedule(step, tile, unroll=1 << unroll.bit_length() - 1, prefetch_result=True, prefetch_a=True)
     kernel = Kernel(schedule, pack_a.target if pack_a else a, packed_b)
 

@@ -93,6 +93,7 @@ class Step:
     # (sums, a, b) -> sums, lane by lane; None for matrix instructions, which bring their own accumulator.
     multiply: Callable[[Value, Value, Value], Value] | None
     a_in_panels: bool = False  # whether A is packed like B, in panels of `tile.rows`, rather than as plain rows
+    most_unroll: int = 8
 
     def __post_init__(self) -> None:
         assert self.tile.columns % self.lanes == 0, f"{self.instruction}: {self.tile} is not whole vectors wide"

@@ -15,7 +15,9 @@ def word_pair_step(unit: VectorUnit, tile: Tile) -> Step:
     def multiply(sums: Value, a: Value, b: Value) -> Value:
         return in_order(sums + sums.function.call(name, sums.type, a, b))
 
-    return Step("vpmaddwd", unit, INT16, INT16, INT32, 2, tile, multiply)
+    # AVX2's tile fills all sixteen registers, and LLVM spills one if the loop is any longer.
+    most_unroll = 2 if unit.registers == 16 else 8
+    return Step("vpmaddwd", unit, INT16, INT16, INT32, 2, tile, multiply, most_unroll=most_unroll)
 
 
 def vnni_steps(unit: VectorUnit, tile: Tile) -> tuple[Step, ...]:
