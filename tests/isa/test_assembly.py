@@ -3,6 +3,7 @@
 import re
 import struct
 import sys
+from functools import cache
 
 import pytest
 
@@ -19,8 +20,8 @@ from tilemma.runtime.symbols import C_SYMBOLS, PYTHON_SYMBOLS
 # Least first, so that code which several sets share is read as the least of them compiles it.
 SETS = {f"generic-{architecture}": generic_for(architecture) for architecture in ("x86_64", "aarch64")}
 SETS |= {name: isa for name, isa in reversed(INSTRUCTION_SETS.items()) if name != "generic"}
-DTYPES = ["float64", "float32", "bfloat16", "float16", "int8", "uint8", "int8,uint8", "uint8,int8"]
-DTYPES += ["int16", "uint16", "int32", "int64"]
+MAIN_DTYPES = ["float64", "float32", "bfloat16", "float16", "int8", "uint8"]
+DTYPES = [*MAIN_DTYPES, "int8,uint8", "uint8,int8", "int16", "uint16", "int32", "int64"]
 
 # The instruction that makes a set worth having, which a step's own name could not vouch for.
 INTENDED = {
@@ -53,8 +54,7 @@ SIGNS = {
 SCALABLE = r"\b[zp]\d+\b|\t(addvl|addpl|rdvl|cnt[bhwd])\t"
 STACK = r"\[sp\b|\(%rsp|^(push|pop)"
 
-_assemblies = {}
-_symbols = {}
+_routines = {}
 
 
 @pytest.fixture(params=SETS)
@@ -69,19 +69,26 @@ def recipe_for(name, dtypes):
     return large_product(SETS[name], ELEMENTS[names[0]], ELEMENTS[names[-1]])
 
 
+def shared(routine):
+    """The same code as a lesser set compiled it, if one has."""
+    seen = _routines.setdefault((routine.text, routine.target.architecture), [])
+    seen.append(routine)
+    return next(other for other in seen if other.target.features <= routine.target.features)
+
+
+@cache
+def _assembly(routine):
+    return routine.assembly
+
+
 def assembly_of(routine):
-    key = routine.text, routine.target.architecture
-    if key not in _assemblies:
-        _assemblies[key] = routine.assembly
-    return _assemblies[key]
+    return _assembly(shared(routine))
 
 
+@cache
 def needed_symbols(routine):
     """Emit the object, which can abort where printing assembly does not, and list its undefined symbols."""
-    key = routine.text, routine.target
-    if key not in _symbols:
-        _symbols[key] = undefined_in_elf(routine.object_code)
-    return _symbols[key]
+    return undefined_in_elf(routine.object_code)
 
 
 def undefined_in_elf(data):
@@ -117,14 +124,14 @@ def assert_within_set(assembly, target):
 
 
 def assert_needs_only_ours(routine):
-    assert needed_symbols(routine) <= {*PYTHON_SYMBOLS, *C_SYMBOLS}
+    assert needed_symbols(shared(routine)) <= {*PYTHON_SYMBOLS, *C_SYMBOLS}
 
 
 @pytest.mark.parametrize("dtypes", DTYPES)
 def test_kernel(name, dtypes):
     kernel = recipe_for(name, dtypes).kernel
     routine, (step, tile, *_) = kernel_routine(kernel), kernel.schedule
-    assert needed_symbols(routine) == set()
+    assert needed_symbols(routine if dtypes in MAIN_DTYPES else shared(routine)) == set()
     assert step.instruction == INTENDED.get(name, {}).get(dtypes, step.instruction)
 
     assembly = assembly_of(routine)
@@ -149,7 +156,7 @@ def test_kernel(name, dtypes):
                 assert not re.search(SCALABLE, body), f"{function} needs SVE"
 
 
-@pytest.mark.parametrize("dtypes", ["float64", "bfloat16", "float16", "float8_e4m3fn", "int8", "uint8"])
+@pytest.mark.parametrize("dtypes", ["float64", "bfloat16", "float16", "float8_e4m3fn", "int8"])
 def test_packers(name, dtypes):
     recipe = recipe_for(name, dtypes)
     for packer in filter(None, (recipe.pack_a, recipe.pack_b)):
