@@ -16,7 +16,6 @@ PACKED_A_BYTES = 12 << 20
 _PACKED_B_BYTES = 4 << 20
 _SUMS_BYTES = 4 << 20
 _BLOCK_DEPTH_BYTES = 2048  # of each of A's rows: a tile's rows then fill under half of the first-level cache
-_UNROLLED_PRODUCTS = 96
 _STRIP_TILES = 8
 _WORK_PER_THREAD = 1 << 20
 _WORK_WITH_GIL = 1 << 17
@@ -70,8 +69,7 @@ def plan(problem: Problem, isa: InstructionSet, caches: Caches, threads: int) ->
     a, packed_b = _storage(problem.a), Storage(step.b, "panels", tile.columns, step.group)
     reads_a_in_place = a == Storage(step.a, "depth") and not step.a_in_panels
     pack_a = None if reads_a_in_place else Packer(isa.unit, "a", a, _packed_a(step, most_depth))
-    unroll = min(max(_UNROLLED_PRODUCTS * step.lanes // (tile.rows * tile.columns), 1), step.most_unroll)
-    schedule = Schedule(step, tile, unroll=1 << unroll.bit_length() - 1, prefetch_result=True, prefetch_a=True)
+    schedule = Schedule(step, tile, unroll=step.unroll, prefetch_result=True, prefetch_a=True)
     kernel = Kernel(schedule, pack_a.target if pack_a else a, packed_b)
 
     work = problem.items * problem.rows * problem.columns * max(problem.depth, 16)

@@ -108,6 +108,12 @@ class Step:
     def sums_type(self) -> Type:
         return register_type(self.sums).vector(self.lanes)
 
+    @property
+    def unroll(self) -> int:
+        """Steps in one turn of a full tile's loop: a power of two that makes about 96 instructions."""
+        steps = min(max(96 * self.lanes // (self.tile.rows * self.tile.columns), 1), self.most_unroll)
+        return 1 << steps.bit_length() - 1
+
     def accepts(self, a: Element, b: Element, sums: Element) -> bool:
         same_sums = (self.sums.is_float, self.sums.bits) == (sums.is_float, sums.bits)
         return same_sums and self.a.holds(a) and self.b.holds(b)

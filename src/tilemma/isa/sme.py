@@ -96,6 +96,10 @@ class _Scalable:
 class OuterProduct(Step):
     intrinsic: str = field(kw_only=True)
 
+    @property
+    def unroll(self) -> int:
+        return 2
+
     def pays_for(self, rows: int, columns: int, depth: int) -> bool:
         return min(rows, columns) >= _LEAST_EXTENT and rows * columns * depth >= _LEAST_WORK
 
