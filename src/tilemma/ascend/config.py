@@ -1,0 +1,267 @@
+"""What Ascend C fixes at compile time: enums, operand types, parameter structs and the config they merge into."""
+
+from dataclasses import dataclass, fields
+from enum import IntEnum
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the names "int4", "bfloat16" and the float8s)
+import numpy as np
+
+
+class MatmulConfigMode(IntEnum):
+    """The template. All of them compute the same values here; they differ in the calls that they allow."""
+
+    CONFIG_NORM = 0
+    CONFIG_MDL = 1
+    CONFIG_SPECIALMDL = 2
+    CONFIG_IBSHARE = 3
+
+
+class IterateOrder(IntEnum):
+    """The axis along which tiles advance first. A config's UNDEF defers to the tiling."""
+
+    ORDER_M = 0
+    ORDER_N = 1
+    UNDEF = 2
+
+
+class ScheduleType(IntEnum):
+    INNER_PRODUCT = 0
+    OUTER_PRODUCT = 1
+
+
+class CubeFormat(IntEnum):
+    """How one matrix is stored."""
+
+    ND = 0
+    ROW_MAJOR = 0  # noqa: PIE796  (Ascend's alias)
+    NZ = 1
+    ZN = 2
+    ZZ = 3
+    NN = 4
+    ND_ALIGN = 5
+    SCALAR = 6
+    VECTOR = 7
+    COLUMN_MAJOR = 8
+
+
+class LayoutMode(IntEnum):
+    """How a batch of matrices is stored."""
+
+    NONE = 0
+    BSNGD = 1
+    SBNGD = 2
+    BNGS1S2 = 3
+    NORMAL = 4
+
+
+class BatchMode(IntEnum):
+    NONE = 0
+    BATCH_LESS_THAN_L1 = 1
+    BATCH_LARGE_THAN_L1 = 2
+    SINGLE_LARGE_THAN_L1 = 3
+
+
+class BatchOutMode(IntEnum):
+    SINGLE_BATCH = 0
+    MULTI_BATCH = 1
+    DYNAMIC = 2
+
+
+class DecompressionMode(IntEnum):
+    DECOMP_NONE = 0
+    DECOMP_1bitTo4bit = 1
+    DECOMP_2bitTo4bit = 2
+    DECOMP_4bitTo8bit = 3
+
+
+class TPosition(IntEnum):
+    """One of the NPU's memories. A CPU has only one, so the choice changes nothing."""
+
+    GM = 0
+    A1 = 1
+    A2 = 2
+    B1 = 3
+    B2 = 4
+    C1 = 5
+    C2 = 6
+    CO1 = 7
+    CO2 = 8
+    VECIN = 9
+    VECOUT = 10
+    VECCALC = 11
+    TSCM = 12
+
+
+class MatmulPolicy(IntEnum):
+    """Ascend's policy templates: `TrianUpperMatmulPolicy` is TRIAN_UPPER, and so on."""
+
+    DEFAULT = 0
+    TRIAN_UPPER = 1
+    TRIAN_LOWER = 2
+    NBUFFER33 = 3
+    WITH_SCALE = 4
+    SPLIT_M = 5
+    SPLIT_N = 6
+
+
+class _Struct:
+    """Gives each field of a frozen dataclass its declared type, as C++ would, or says which field is wrong."""
+
+    def __post_init__(self) -> None:
+        for field in fields(self):  # type: ignore[arg-type]
+            if isinstance(field.type, type) and issubclass(field.type, int):
+                name = f"{type(self).__name__}.{field.name}"
+                object.__setattr__(self, field.name, _converted(name, getattr(self, field.name), field.type))
+
+
+def _converted(name: str, value: object, kind: type[int]) -> int:
+    is_enum = issubclass(kind, IntEnum)
+    foreign = isinstance(value, IntEnum) and not isinstance(value, kind)
+    if foreign or not isinstance(value, int | np.integer | np.bool_):
+        raise TypeError(f"{name} is {value!r}; it must be of type {kind.__name__}")
+    number = int(value)
+    if is_enum and number not in set(kind):  # type: ignore[call-overload]
+        raise ValueError(f"{name} is {number}; it must be one of {', '.join(kind.__members__)}")  # type: ignore[attr-defined]
+    if number < 0 or (kind is bool and number > 1):
+        raise ValueError(f"{name} is {number}; it must be {'true or false' if kind is bool else '0 or more'}")
+    return kind(number)
+
+
+@dataclass(frozen=True)
+class MatmulType(_Struct):
+    """An operand's storage. `is_trans` only permits transposing; the flag of `set_tensor_a` or `_b` decides."""
+
+    position: TPosition
+    format: CubeFormat
+    dtype: Any  # anything that names a dtype, "int4" included; a `numpy.dtype` once constructed
+    is_trans: bool = False
+    layout: LayoutMode = LayoutMode.NONE
+    ib_share: bool = False
+    src_pos: TPosition = TPosition.GM
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.dtype, str) and self.dtype in ("hifloat8", "hifloat8_t"):
+            raise NotImplementedError("hifloat8 is not implemented; use float8_e4m3fn or float8_e5m2")
+        if self.dtype is None:
+            raise TypeError("MatmulType.dtype is None; it must be a dtype, such as numpy.float16")
+        object.__setattr__(self, "dtype", np.dtype(self.dtype))
+
+
+@dataclass(frozen=True)
+class MatmulShapeParams(_Struct):
+    """Sizes fixed ahead of the tiling; 0 leaves one to the tiling."""
+
+    single_core_m: int = 0
+    single_core_n: int = 0
+    single_core_k: int = 0
+    basic_m: int = 0
+    basic_n: int = 0
+    basic_k: int = 0
+
+
+@dataclass(frozen=True)
+class MatmulQuantParams(_Struct):
+    """How an int8 B is widened against a float16 A. This is not output quantisation."""
+
+    is_per_tensor: bool = False
+    has_anti_quant_offset: bool = False
+
+
+@dataclass(frozen=True)
+class MatmulBatchParams(_Struct):
+    is_n_batch: bool = False
+    batch_mode: BatchMode = BatchMode.NONE
+    is_bias_batch: bool = True
+    bmm_out_mode: BatchOutMode = BatchOutMode.SINGLE_BATCH
+
+
+@dataclass(frozen=True)
+class MatmulBiasParams(_Struct):
+    enable_set_bias: bool = True
+
+
+@dataclass(frozen=True)
+class MatmulFuncParams(_Struct):
+    """Feature switches. As on Ascend, leaving out `iterate_order` pins ORDER_M, whatever the tiling says."""
+
+    intrinsics_check: bool = False
+    en_vec_nd2nz: bool = False
+    enable_double_cache: bool = False
+    enable_l1_cache_ub: bool = False
+    do_mte2_preload: int = 0
+    iterate_order: IterateOrder = IterateOrder.ORDER_M
+    schedule_type: ScheduleType = ScheduleType.INNER_PRODUCT
+    enable_reuse: bool = True
+    enable_ub_reuse: bool = False
+    is_partial_output: bool = False
+    is_a2b2_shared: bool = False
+    is_enable_channel_split: bool = False
+    enable_kdim_reorder_load: bool = False
+    enable_l1_bank_conflict_optimise: bool = False
+    enable_relu: bool = False
+    decomp_mode: DecompressionMode = DecompressionMode.DECOMP_NONE
+
+
+_Params = MatmulShapeParams | MatmulQuantParams | MatmulBatchParams | MatmulBiasParams | MatmulFuncParams
+
+
+@dataclass(frozen=True, kw_only=True)
+class MatmulConfig(_Struct):
+    """A template and the fields of every parameter struct. The defaults are the Norm preset."""
+
+    mode: MatmulConfigMode = MatmulConfigMode.CONFIG_NORM
+    single_core_m: int = 0
+    single_core_n: int = 0
+    single_core_k: int = 0
+    basic_m: int = 0
+    basic_n: int = 0
+    basic_k: int = 0
+    is_per_tensor: bool = False
+    has_anti_quant_offset: bool = False
+    is_n_batch: bool = False
+    batch_mode: BatchMode = BatchMode.NONE
+    is_bias_batch: bool = True
+    bmm_out_mode: BatchOutMode = BatchOutMode.SINGLE_BATCH
+    enable_set_bias: bool = True
+    intrinsics_check: bool = False
+    en_vec_nd2nz: bool = False
+    enable_double_cache: bool = False
+    enable_l1_cache_ub: bool = False
+    do_mte2_preload: int = 0
+    iterate_order: IterateOrder = IterateOrder.UNDEF
+    schedule_type: ScheduleType = ScheduleType.INNER_PRODUCT
+    enable_reuse: bool = True
+    enable_ub_reuse: bool = False
+    is_partial_output: bool = False
+    is_a2b2_shared: bool = False
+    is_enable_channel_split: bool = False
+    enable_kdim_reorder_load: bool = False
+    enable_l1_bank_conflict_optimise: bool = False
+    enable_relu: bool = False
+    decomp_mode: DecompressionMode = DecompressionMode.DECOMP_NONE
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        unsupported = {
+            "ScheduleType.OUTER_PRODUCT": self.schedule_type is ScheduleType.OUTER_PRODUCT,
+            "CONFIG_SPECIALMDL": self.mode is MatmulConfigMode.CONFIG_SPECIALMDL,
+            "decomp_mode (a compressed B)": self.decomp_mode is not DecompressionMode.DECOMP_NONE,
+            "is_per_tensor (anti-quantisation of B)": self.is_per_tensor,
+            "has_anti_quant_offset (anti-quantisation of B)": self.has_anti_quant_offset,
+            "bmm_out_mode other than SINGLE_BATCH": self.bmm_out_mode is not BatchOutMode.SINGLE_BATCH,
+        }
+        for feature, is_requested in unsupported.items():
+            if is_requested:
+                raise NotImplementedError(f"{feature} is not implemented")
+
+
+def get_mm_config(mode: MatmulConfigMode, *params: _Params) -> MatmulConfig:
+    """The preset of `mode` with the structs applied from left to right. Each overwrites all of its fields."""
+    settings: dict[str, Any] = {}
+    for struct in params:
+        if not isinstance(struct, _Params):
+            raise TypeError(f"get_mm_config takes parameter structs, such as MatmulFuncParams, but got {struct!r}")
+        settings |= vars(struct)
+    return MatmulConfig(mode=mode, **settings)

@@ -1,0 +1,110 @@
+"""`TCubeTiling`, the sizes that one Matmul object works with, and a function that picks them."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tilemma.ascend.config import IterateOrder, MatmulType
+
+_DERIVED: Any = None  # the default of a field that follows from others; an int once constructed
+_INT32_MAX = 2**31 - 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class TCubeTiling:
+    """`m`, `n`, `ka` and `kb` are the buffers' extents, which give the pitches; `single_core_*` is the product
+    computed, by default all of it; `base_*` is one tile. `step_m` and `step_n` change the order of the tiles."""
+
+    m: int
+    n: int
+    ka: int
+    kb: int = _DERIVED
+    single_core_m: int = _DERIVED
+    single_core_n: int = _DERIVED
+    single_core_k: int = _DERIVED
+    base_m: int = 128
+    base_n: int = 256
+    base_k: int = 64
+    step_m: int = 1
+    step_n: int = 1
+    step_ka: int = _DERIVED
+    step_kb: int = _DERIVED
+    used_core_num: int = 1
+    iterate_order: int = IterateOrder.ORDER_M
+    is_bias: int = 0
+    # The geometry of a batch.
+    a_layout_info_b: int = 0
+    a_layout_info_s: int = 0
+    a_layout_info_n: int = 0
+    a_layout_info_g: int = 0
+    a_layout_info_d: int = 0
+    b_layout_info_b: int = 0
+    b_layout_info_s: int = 0
+    b_layout_info_n: int = 0
+    b_layout_info_g: int = 0
+    b_layout_info_d: int = 0
+    c_layout_info_b: int = 0
+    c_layout_info_s1: int = 0
+    c_layout_info_n: int = 0
+    c_layout_info_g: int = 0
+    c_layout_info_s2: int = 0
+    batch_num: int = 0
+    # Hints for the NPU, and reserved fields. None has any effect.
+    depth_a1: int = 1
+    depth_b1: int = 1
+    db_l0a: int = 0
+    db_l0b: int = 0
+    db_l0c: int = 0
+    trans_length: int = 0
+    depth_al1_cache_ub: int = 0
+    depth_bl1_cache_ub: int = 0
+    mx_type_para: int = 0
+    share_mode: int = 0
+    share_l1_size: int = 0
+    share_l0c_size: int = 0
+    share_ub_size: int = 0
+    batch_m: int = 0
+    batch_n: int = 0
+    single_batch_m: int = 0
+    single_batch_n: int = 0
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if value is _DERIVED and field.default is _DERIVED:
+                value = self._derived(field.name)
+            may_be_zero = field.default == 0 or field.name.startswith("depth_")
+            most = 1 if field.name in ("iterate_order", "is_bias") else _INT32_MAX
+            value = _checked(f"TCubeTiling.{field.name}", value, 0 if may_be_zero else 1, most)
+            object.__setattr__(self, field.name, value)
+        object.__setattr__(self, "iterate_order", IterateOrder(self.iterate_order))
+
+    def _derived(self, name: str) -> int:
+        """A default, from fields that come earlier and so are already checked."""
+        if name in ("step_ka", "step_kb"):
+            return -(-max(self.ka, self.kb, self.single_core_k) // self.base_k)
+        if name == "single_core_k":
+            return min(self.ka, self.kb)
+        return {"kb": self.ka, "single_core_m": self.m, "single_core_n": self.n}[name]
+
+    def __repr__(self) -> str:
+        changed = (field.name for field in fields(self) if getattr(self, field.name) != field.default)
+        shown = dict.fromkeys(("m", "n", "ka", "kb", "base_m", "base_n", "base_k", *changed))
+        return f"TCubeTiling({', '.join(f'{name}={int(getattr(self, name))}' for name in shown)})"
+
+
+def _checked(name: str, value: object, least: int = 1, most: int = _INT32_MAX) -> int:
+    if not isinstance(value, int | np.integer | np.bool_):
+        raise TypeError(f"{name} is {value!r}; it must be an integer")
+    if not least <= int(value) <= most:
+        raise ValueError(f"{name} is {value!r}; it must be from {least} to {most}")
+    return int(value)
+
+
+def get_tiling(m: int, n: int, k: int, dtype: DTypeLike | MatmulType = np.float32, **fixed: int) -> TCubeTiling:
+    """A tiling of an m×k by k×n product that suits this CPU. Keywords fix fields of the result."""
+    m, n, k = _checked("m", m), _checked("n", n), _checked("k", k)
+    bases = {"base_m": min(m, 192), "base_n": min(n, 256), "base_k": min(k, 256)}
+    return TCubeTiling(**{"m": m, "n": n, "ka": k, "kb": k, **bases, **fixed})
