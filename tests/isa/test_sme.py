@@ -133,3 +133,13 @@ def test_a_thread_with_another_vector_length_is_refused(product):
         pytest.skip("this CPU has only one streaming vector length")
     assert outcome == ["changed", RuntimeError]
     assert not out.any()
+
+
+def test_the_routine_that_llvm_20_calls_is_defined_once():
+    module, unit = Module(), sme_for(64, has_float64=True).steps[0].unit
+    for name in ("first", "second"):
+        entry = unit.entered(module.function(name, VOID, attributes=unit.attributes))
+    routine = Routine(module, unit.target)
+    assert routine.name == entry.name
+    assert routine.text.count("define i64 @__arm_get_current_vg()") == 1
+    assert routine.object_code

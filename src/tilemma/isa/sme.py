@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from tilemma.formats.elements import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT32, UINT8, Element
-from tilemma.ir import I32, I64, PTR, U16, U32, VOID, Function, Index, Type, Value, minimum
+from tilemma.ir import I32, I64, PTR, U16, U32, VOID, Function, Index, Module, Type, Value, minimum
 from tilemma.isa.base import Accumulator, InstructionSet, Operand, RowSink, RowSource, Step, Tile, VectorUnit
 from tilemma.isa.neon import NEON_BF16
 from tilemma.runtime.compiler import Target
@@ -26,9 +26,17 @@ def _sme(function: Function, name: str, result: Type, *arguments: Value) -> Valu
     return function.call(f"llvm.aarch64.sme.{name}", result, *arguments)
 
 
+def _define_vector_granules(module: Module) -> None:
+    """LLVM 20 calls this before a mode switch, only to note SVE's length for unwinders. Zero stands for no SVE."""
+    name = "__arm_get_current_vg"
+    if all(function.name != name for function in module.functions):
+        module.function(name, I64).return_(0)
+
+
 class StreamingUnit(VectorUnit):
     def entered(self, body: Function) -> Function:
         """LLVM switches streaming mode around the call, and keeps d8 to d15. The rest of the protocol is here."""
+        _define_vector_granules(body.module)
         function = body.module.function(f"enter_{body.name}", VOID, *(argument.type for argument in body.arguments))
         self._save_dormant_za(function)
         flags = function.call("llvm.aarch64.get.fpsr", I64)
