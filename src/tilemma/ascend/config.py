@@ -34,7 +34,7 @@ class CubeFormat(IntEnum):
     """How one matrix is stored."""
 
     ND = 0
-    ROW_MAJOR = 0  # noqa: PIE796  (Ascend's alias)
+    ROW_MAJOR = 0
     NZ = 1
     ZN = 2
     ZZ = 3

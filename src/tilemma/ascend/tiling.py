@@ -3,13 +3,18 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
 from tilemma.ascend.config import IterateOrder, MatmulType
+from tilemma.gemm.explain import explain
+from tilemma.gemm.planner import ceil_div
+from tilemma.runtime.cpu import host_cpu
 
 _DERIVED: Any = None  # the default of a field that follows from others; an int once constructed
 _INT32_MAX = 2**31 - 1
+_MOST_BASE = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +89,7 @@ class TCubeTiling:
     def _derived(self, name: str) -> int:
         """A default, from fields that come earlier and so are already checked."""
         if name in ("step_ka", "step_kb"):
-            return -(-max(self.ka, self.kb, self.single_core_k) // self.base_k)
+            return ceil_div(max(self.ka, self.kb, self.single_core_k), self.base_k)
         if name == "single_core_k":
             return min(self.ka, self.kb)
         return {"kb": self.ka, "single_core_m": self.m, "single_core_n": self.n}[name]
@@ -104,7 +109,28 @@ def _checked(name: str, value: object, least: int = 1, most: int = _INT32_MAX) -
 
 
 def get_tiling(m: int, n: int, k: int, dtype: DTypeLike | MatmulType = np.float32, **fixed: int) -> TCubeTiling:
-    """A tiling of an m×k by k×n product that suits this CPU. Keywords fix fields of the result."""
+    """A tiling of an m×k by k×n product of `dtype` inputs that suits this CPU. Keywords fix fields of the result.
+
+    Tiles hold whole register tiles, and a block of B fills at most half of the second-level cache. They are walked
+    down each column, so that B's blocks stay there.
+    """
     m, n, k = _checked("m", m), _checked("n", n), _checked("k", k)
-    bases = {"base_m": min(m, 192), "base_n": min(n, 256), "base_k": min(k, 256)}
+    element = np.dtype(dtype.dtype if isinstance(dtype, MatmulType) else dtype)
+    sample = np.empty((_MOST_BASE, _MOST_BASE), np.int8 if element == ml_dtypes.int4 else element)
+    rows, columns = explain(sample, sample, threads=1).tile
+    base_k = _even_share(fixed.get("single_core_k", k), _MOST_BASE, 16)
+    # Narrow inputs may be widened to 32 bits as they are packed.
+    columns_in_cache = host_cpu().caches.l2 // 2 // (base_k * max(element.itemsize, 4))
+    bases = {
+        "base_m": _even_share(fixed.get("single_core_m", m), _MOST_BASE, rows),
+        "base_n": _even_share(fixed.get("single_core_n", n), min(columns_in_cache, _MOST_BASE), columns),
+        "base_k": base_k,
+    }
     return TCubeTiling(**{"m": m, "n": n, "ka": k, "kb": k, **bases, **fixed})
+
+
+def _even_share(extent: int, most: int, multiple: int) -> int:
+    """The size of the fewest near-equal tiles of at most about `most`, so that the last is not a sliver."""
+    units = ceil_div(_checked("a single-core size", extent), multiple)
+    tiles = ceil_div(units, max(most // multiple, 1))
+    return min(ceil_div(units, tiles) * multiple, extent)
