@@ -1,7 +1,7 @@
 """Decoding and encoding of elements, a vector at a time. Narrowing rounds once, to nearest even."""
 
-from tilemma.formats.elements import BFLOAT16, FLOAT16, Element
-from tilemma.ir import F16, F32, F64, I32, U32, Type, Value, minimum, select
+from tilemma.formats.elements import BFLOAT16, FLOAT16, INT4, INT4_IN_BYTE, INT8, Element
+from tilemma.ir import F16, F32, F64, I8, I32, U16, U32, Type, Value, minimum, select
 from tilemma.isa.base import VectorUnit, register_type
 
 _INFINITY, _QUIET_NAN, _MAGNITUDE = 0x7F800000, 0x7FC00000, 0x7FFFFFFF
@@ -11,12 +11,22 @@ def convert(unit: VectorUnit, value: Value, source: Element, target: Element) ->
     """Lanes stored as `source` become lanes stored as `target`. Integers wrap; floats never become integers."""
     if source == target:
         return value
+    if source in (INT4, INT4_IN_BYTE):
+        return convert(unit, _widen_nibbles(value, source), INT8, target)
     value = value.view(register_type(source))
     if source.swapped:
         value = _swap_bytes(value)
     if source.native != target.native:
         value = _convert_native(unit, value, source.native, target.native)
     return _swap_bytes(value) if target.swapped else value
+
+
+def _widen_nibbles(stored: Value, source: Element) -> Value:
+    """Bytes of int4 to one int8 a value."""
+    if source == INT4:
+        pairs = stored.cast(U16) & 0xFF
+        stored = pairs | pairs << 4
+    return ((stored.view(I8) & 0xF) ^ 8) - 8
 
 
 def _swap_bytes(value: Value) -> Value:

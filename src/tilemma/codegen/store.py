@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 from tilemma.codegen.activations import ACTIVATIONS
+from tilemma.codegen.convert import convert
 from tilemma.codegen.view import View
 from tilemma.formats.elements import Element
-from tilemma.ir import Index, Value
+from tilemma.ir import I32, Index, Value, maximum, minimum, select
 
 
 @dataclass(frozen=True)
@@ -60,10 +61,74 @@ class Activate:
         return ACTIVATIONS[self.name](self.target.unit, vector)
 
 
+@dataclass(frozen=True)
+class Multiply:
+    """Multiply by a matrix, element by element: a scale for each column."""
+
+    matrix: View
+
+    def apply(self, vector: Value, place: Place) -> Value:
+        return vector * place.read(self.matrix)
+
+
+@dataclass(frozen=True)
+class Clamp:
+    limit: float
+
+    def apply(self, vector: Value, place: Place) -> Value:
+        return minimum(maximum(vector, -self.limit), self.limit)
+
+
+@dataclass(frozen=True)
+class RoundToByte:
+    """Clamp to nine bits, round to even, add an offset, and clamp to the 256 values from `lowest`. Leaves int32.
+
+    NaN counts as zero.
+    """
+
+    offset: View
+    lowest: View
+
+    def apply(self, vector: Value, place: Place) -> Value:
+        clamped = minimum(maximum(select(vector.eq(vector), vector, 0.0), -256.0), 255.0)
+        magic = 1.5 * 2.0 ** (52 if place.element.bits == 64 else 23)  # its last bit is worth 1
+        shifted, lowest = clamped + magic - magic + place.read(self.offset), place.read(self.lowest)
+        return minimum(maximum(shifted, lowest), lowest + 255.0).cast(I32)
+
+
+Combination = Literal["add", "max", "min"]
+
+
+@dataclass(frozen=True)
+class Combine:
+    """Round lanes of `element` to the target's type, then join them with its old values. A NaN in either stays."""
+
+    operation: Combination
+    target: View
+    element: Element
+
+    def apply(self, vector: Value, place: Place) -> Value:
+        unit, stored = self.target.unit, self.target.element
+        new = convert(unit, convert(unit, vector, self.element, stored), stored, self.element)
+        old = place.locate(self.target).block(0, place.lanes, 0, 1, self.element)
+        if self.operation == "add":
+            return old + new
+        return select(new.ne(new), new, maximum(old, new) if self.operation == "max" else minimum(old, new))
+
+
 def emit_store(
-    target: View, sums: View, rows: Index, columns: Index, working: Element, steps: Sequence[EpilogueStep] = ()
+    target: View,
+    sums: View,
+    rows: Index,
+    columns: Index,
+    working: Element,
+    steps: Sequence[EpilogueStep] = (),
+    leaves: Element | None = None,
 ) -> None:
-    """Both views are addressed (column, row), and may be the same memory. Steps compute in `working`."""
+    """Both views are addressed (column, row), and may be the same memory.
+
+    Steps compute in `working`, and leave that type unless `leaves` names another.
+    """
     function = target.base.function
     lanes = target.unit.nbytes // working.size
     whole = columns // lanes * lanes
@@ -72,7 +137,7 @@ def emit_store(
         vector = place.read(sums)
         for step in steps:
             vector = step.apply(vector, place)
-        place.locate(target).write(0, 0, vector, working)
+        place.locate(target).write(0, 0, vector, leaves or working)
 
     with function.loop(0, rows) as row:
         with function.loop(0, whole, lanes) as column:

@@ -7,7 +7,7 @@ from math import gcd
 
 from tilemma.codegen.convert import convert
 from tilemma.codegen.memory import load_first, store_first
-from tilemma.formats.elements import Element
+from tilemma.formats.elements import INT4, UINT8, Element
 from tilemma.ir import Index, Type, Value, concatenate, select
 from tilemma.isa.base import VectorUnit, register_type
 from tilemma.layout.offsets import offset
@@ -48,6 +48,10 @@ class Axis:
 
     def after(self, position: Index) -> Axis:
         return self if self.valid is None else replace(self, valid=self.valid - position)
+
+
+NIBBLES = Axis(1, group=2)
+"""Two positions to a byte."""
 
 
 @dataclass(frozen=True)
@@ -151,6 +155,9 @@ class View:
         return self.is_dense(group) and (group == 1 or self.k.valid is None)
 
     def _raw_block(self, outer: int, count: int, k: int, group: int) -> Value:
+        if self.element == INT4:  # read as bytes, along an outer axis of `NIBBLES`, from an even position
+            valid = None if self.outer.valid is None else (self.outer.valid + 1) >> 1
+            return replace(self, element=UINT8, outer=Axis(1, valid=valid))._raw_block(outer // 2, count // 2, k, group)
         if count > 1 and self.outer.steps_by(0):
             return self._run(outer, k, group).shuffle(list(range(group)) * count)
         if count == 1 or not self._has_lanes():

@@ -86,6 +86,10 @@ FLOAT8 = tuple(
 INT8_AS_UNSIGNED = Element("int8_as_unsigned", "unsigned", 8, zero_point=128)
 UINT8_AS_SIGNED = Element("uint8_as_signed", "signed", 8, zero_point=-128)
 
+# Two to a byte, the first in the low half; and ml_dtypes' form, alone in the low half. Both are only ever read.
+INT4 = Element("int4", "signed", 4)
+INT4_IN_BYTE = Element("int4_in_byte", "signed", 8)
+
 ELEMENTS = {
     element.name: element
     for element in (
@@ -113,7 +117,7 @@ def dtype_named(dtype: Any, argument: str = "dtype") -> np.dtype[Any]:
     """`numpy.dtype(dtype)`, which also knows ml_dtypes' types by name and our own elements."""
     if isinstance(dtype, Element):
         dtype = dtype.name
-    if isinstance(dtype, str) and dtype.startswith(("bfloat", "float8")):
+    if isinstance(dtype, str) and dtype.startswith(("bfloat", "float8", "int4")):
         import ml_dtypes  # noqa: F401 - registers the names with NumPy, and is slow to import
     try:
         result: np.dtype[Any] = np.dtype(dtype)

@@ -1,0 +1,108 @@
+"""A bound A, B or bias, and how the engine reads it."""
+
+from typing import Literal
+
+import numpy as np
+
+from tilemma.ascend.config import CubeFormat, MatmulType
+from tilemma.ascend.placement import Strides, as_buffer, check_length, flat, in_columns, in_fractals, in_rows, strips
+from tilemma.formats.elements import INT4, INT4_IN_BYTE, INT8, Element, element_of
+from tilemma.gemm.operands import Array
+from tilemma.gemm.planner import ceil_div, round_up
+from tilemma.gemm.prepared import Operand, Sums
+from tilemma.gemm.problem import Matrix
+from tilemma.gemm.transfer import Transfer, transfer_routine, window
+from tilemma.isa.base import VectorUnit
+
+_FRACTAL_ROWS, _FRACTAL_BITS = 16, 256
+
+
+class Input:
+    """A or B. Shapes are the product's, (M, K) or (K, N), until `locate` turns them into the stored ones."""
+
+    def __init__(self, name: Literal["A", "B"], kind: MatmulType, given: object, is_transposed: bool) -> None:
+        is_int4 = kind.dtype.name == "int4"
+        if is_transposed and not kind.is_trans:
+            raise ValueError(f"{name} cannot be transposed, since its MatmulType has is_trans=False")
+        if is_transposed and name == "A" and (is_int4 or kind.format is CubeFormat.VECTOR):
+            raise ValueError(f"A cannot be transposed when it is {'int4' if is_int4 else 'a VECTOR'}")
+        self.name, self.kind, self.is_transposed = name, kind, is_transposed
+        self.array = as_buffer(name, given, kind.dtype, *[np.dtype(np.int8), np.dtype(np.uint8)] * is_int4).view()
+        if is_int4:
+            self.element = INT4_IN_BYTE if self.array.dtype == kind.dtype else INT4
+        else:
+            self.element = element_of(kind.dtype, name)
+        self._group = _FRACTAL_BITS // (4 if self.element == INT4_IN_BYTE else 8 * self.array.itemsize)
+        self._last: tuple[object, Operand] | None = None
+
+    def after(self, offset: int) -> "Input":
+        """The matrix that starts so many elements into the buffer."""
+        return Input(self.name, self.kind, flat(self.name, self.array)[offset:], self.is_transposed)
+
+    def stored_size(self, shape: tuple[int, int]) -> int:
+        """The elements that a whole matrix takes, padding included."""
+        rows, columns = shape[::-1] if self.is_transposed else shape
+        if self.kind.format is CubeFormat.NZ:
+            return round_up(rows, _FRACTAL_ROWS) * round_up(columns, self._group)
+        return rows * columns
+
+    def locate(self, shape: tuple[int, int], enclosing: tuple[int, int]) -> Strides:
+        """Check the buffer. The strides are of the stored matrix, and packed int4 counts in pairs."""
+        (rows, columns), (height, pitch) = (pair[::-1] if self.is_transposed else pair for pair in (shape, enclosing))
+        format, name = self.kind.format, self.name
+        if format is CubeFormat.VECTOR and rows != 1:
+            raise ValueError(f"A has format VECTOR, so M must be 1, not {rows}")
+        if format is CubeFormat.COLUMN_MAJOR:
+            if self.element == INT4:
+                raise NotImplementedError("packed int4 in COLUMN_MAJOR is not implemented")
+            return in_columns(name, self.array, rows, columns, height)
+        if self.element == INT4:
+            if pitch % 2 and self.array.ndim == 1:
+                raise ValueError(f"{name} is int4, so its stored rows must have an even length, not {pitch}")
+            name, columns, pitch = f"{name} (two int4 to a byte)", ceil_div(columns, 2), pitch // 2
+        if format is CubeFormat.NZ:
+            return in_fractals(name, self.array, rows, columns, round_up(height, _FRACTAL_ROWS), self._group)
+        return in_rows(name, self.array, rows, columns, pitch)
+
+    def operand(self, unit: VectorUnit, shape: tuple[int, int], enclosing: tuple[int, int]) -> Operand:
+        """The same object for as long as the sizes are, so that its packed blocks are kept."""
+        if self._last is None or self._last[0] != (shape, enclosing):
+            array, element, strides = self.array, self.element, self.locate(shape, enclosing)
+            if strides[2] or element in (INT4, INT4_IN_BYTE):
+                array = self._unfolded(unit, strides, *(shape[::-1] if self.is_transposed else shape))
+                element, strides = element_of(array.dtype, self.name), (array.strides[0], array.itemsize, 0, 0)
+            stored = Matrix(element, strides[0], strides[1])
+            rows_are_k = self.is_transposed == (self.name == "A")
+            self._last = (shape, enclosing), Operand(array, stored.transposed if rows_are_k else stored)
+        return self._last[1]
+
+    def _unfolded(self, unit: VectorUnit, strides: Strides, rows: int, columns: int) -> Array:
+        """Plain rows, since a block may start inside a fractal or a byte, where no packer can."""
+        is_int4, per_item = self.element in (INT4, INT4_IN_BYTE), 2 if self.element == INT4 else 1
+        element, items = INT8 if is_int4 else self.element, ceil_div(columns, per_item)
+        plain = np.empty((rows, items * per_item), np.int8 if is_int4 else self.array.dtype)
+        is_dense = strides[1] == self.array.itemsize
+        if per_item == 2 and not is_dense and items > 1:
+            raise ValueError(f"{self.name} is int4, so the bytes of its rows must be adjacent")
+        move = transfer_routine(Transfer(unit, self.element, element, element, is_dense))
+        for done, count, offset in strips(strides, 0, items):
+            target = (done * per_item * element.size, plain.strides[0], 0)
+            move(window(rows, count * per_item, *target, offset, *strides[:2], 0, 0), plain, self.array, plain)
+        return plain
+
+
+class Bias:
+    def __init__(self, kind: MatmulType | None, given: object, sums: Element) -> None:
+        self.array = flat("bias", as_buffer("bias", given, *([kind.dtype] if kind else []))).view()
+        self.element = element_of(self.array.dtype, "bias")
+        if self.element.is_float != sums.is_float:
+            raise TypeError(f"bias has dtype {self.element}; it must be {'a float' if sums.is_float else 'int32'}")
+
+    def check(self, columns: int) -> None:
+        check_length("bias", self.array, columns)
+
+    def fill(self, unit: VectorUnit, sums: Sums, column: int, height: int, width: int) -> None:
+        """Start every row of the sums from the bias."""
+        step = self.array.strides[0]
+        move = transfer_routine(Transfer(unit, self.element, sums.element, sums.element, step == self.element.size))
+        move(window(height, width, 0, sums.pitch, 0, column * step, 0, step, 0, 0), sums.array, self.array, self.array)

@@ -1,0 +1,153 @@
+"""Write tiles to C: its format, its scales, and the atomic modes."""
+
+import threading
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+
+from tilemma.ascend.config import CubeFormat, MatmulConfig, MatmulType
+from tilemma.ascend.placement import Strides, as_buffer, flat, in_columns, in_fractals, in_rows, strips
+from tilemma.ascend.rules import Pitches
+from tilemma.ascend.scales import scale_table
+from tilemma.ascend.walk import Visit
+from tilemma.codegen.store import Combination
+from tilemma.formats.elements import FLOAT16, FLOAT32, FLOAT64, INT8, INT32, Element, element_of
+from tilemma.gemm.operands import Array
+from tilemma.gemm.planner import round_up
+from tilemma.gemm.prepared import Sums
+from tilemma.gemm.transfer import Transfer, transfer_routine, window
+from tilemma.isa.base import VectorUnit
+
+_COMBINATIONS: dict[object, Combination | None] = {0: None, 1: "add", 2: "max", 3: "min"}
+_LARGEST_FLOAT16 = 65504.0
+_FRACTAL_ROWS, _ALIGNED_BYTES = 16, 32
+_atomic = threading.Lock()  # one for all objects, since any two destinations may overlap
+
+
+def checked_atomic(en_atomic: object) -> Combination | None:
+    if not isinstance(en_atomic, int | np.integer | np.bool_):
+        raise TypeError(f"en_atomic is {en_atomic!r}; it must be 0 (store), 1 (add), 2 (max) or 3 (min)")
+    if en_atomic not in _COMBINATIONS:
+        raise ValueError(f"en_atomic is {en_atomic}; it must be 0 (store), 1 (add), 2 (max) or 3 (min)")
+    return _COMBINATIONS[en_atomic]
+
+
+class Output:
+    """It never changes: `scaled` gives another."""
+
+    def __init__(self, kind: MatmulType, sums: Element, config: MatmulConfig, table: Array | None = None) -> None:
+        self._kind, self._sums, self._config = kind, sums, config
+        self.dtype: np.dtype[Any] = kind.dtype
+        self._element = element = element_of(kind.dtype, "C")
+        self._working = INT32 if element == INT32 else FLOAT64 if FLOAT64 in (sums, element.native) else FLOAT32
+        self._is_byte = not element.is_float and element.bits == 8
+        self._is_in_rows = kind.format in (CubeFormat.ND, CubeFormat.ND_ALIGN)
+        self._alignment = _ALIGNED_BYTES // element.size if kind.format is CubeFormat.ND_ALIGN else 1
+        if config.is_enable_channel_split and (kind.format is not CubeFormat.NZ or element != FLOAT32):
+            raise ValueError(f"channel split needs a float32 C in NZ, not {element} in {kind.format.name}")
+        self._group = 8 if config.is_enable_channel_split else 32 if element.bits == 8 else 16
+        self._row_alignment = _FRACTAL_ROWS if config.is_enable_channel_split else 1
+        self.is_scaled = table is not None
+        self._table = scale_table("scale", 1.0, element, self._working) if table is None else table
+        self._routines: dict[tuple[object, ...], Callable[[bytes, object, object, object], None]] = {}
+
+    def scaled(self, name: str, given: object, dimensions: tuple[int, ...]) -> "Output":
+        if self._element == INT32:
+            raise TypeError("C is int32, which is never scaled; use a float, int8 or uint8 for C")
+        table = scale_table(name, given, self._element, self._working)
+        if table.ndim - 1 not in dimensions:
+            wanted = "one number" if 0 in dimensions else "(N,), or (K blocks, N) under Partial Output"
+            raise ValueError(f"{name} has shape {table.shape[1:]}; it must be {wanted}")
+        return Output(self._kind, self._sums, self._config, table)
+
+    def check_scales(self, depth_blocks: int, columns: int) -> None:
+        shape = self._table.shape[1:]
+        needed = (depth_blocks, columns)[2 - len(shape) :]
+        if any(extent < least for extent, least in zip(shape, needed, strict=True)):
+            raise ValueError(f"the quant vector has shape {shape}, which is too short: it needs {needed}")
+
+    def destination(self, dst: object) -> Array:
+        if type(dst) is not np.ndarray or dst.dtype is not self.dtype or not 0 < dst.ndim < 3:
+            dst = as_buffer("dst", dst, self.dtype)
+        if not dst.flags.writeable:
+            raise ValueError("dst is read-only; pass a writeable array")
+        return dst
+
+    def in_place(self, dst: Array, rows: int, columns: int, pitches: Pitches) -> Strides:
+        """Check that the matrix's first rows and columns fit."""
+        if self._is_in_rows:
+            return in_rows("dst", dst, rows, columns, round_up(pitches.kc or pitches.n, self._alignment))
+        return self._by_columns(dst, rows, columns, round_up(pitches.m, self._row_alignment))
+
+    def sequential(self, dst: Array, height: int, width: int) -> Strides:
+        """Check that a tile fits, packed at its own size."""
+        dst = flat("dst", dst)
+        if self._is_in_rows:
+            return in_rows("dst", dst, height, width, width)
+        is_nz = self._kind.format is CubeFormat.NZ
+        return self._by_columns(dst, height, width, round_up(height, _FRACTAL_ROWS) if is_nz else height)
+
+    def _by_columns(self, dst: Array, rows: int, columns: int, height: int) -> Strides:
+        if self._kind.format is CubeFormat.COLUMN_MAJOR:
+            return in_columns("dst", dst, rows, columns, height)
+        return in_fractals("dst", dst, rows, columns, height, self._group)
+
+    def stored_size(self, rows: int, columns: int) -> int:
+        """The elements that a whole matrix takes, padding included."""
+        if self._kind.format is CubeFormat.NZ:
+            return round_up(rows, self._row_alignment) * round_up(columns, self._group)
+        return rows * round_up(columns, self._alignment)
+
+    def write(
+        self,
+        unit: VectorUnit,
+        sums: Sums,
+        visit: Visit,
+        dst: Array,
+        strides: Strides,
+        is_sequential: bool,
+        combination: Combination | None,
+    ) -> None:
+        """`strides` comes from `in_place` or `sequential`, for the same tile and array."""
+        _, _, k, row, column, height, width, is_kept = visit
+        if not is_kept:
+            return
+        table, scales, scale_size = self._table, 0, 0
+        if table.ndim > 1:
+            self.check_scales(k + 1, column + width)
+            scale_size = table.itemsize
+            scales = column * scale_size + (k * table.strides[1] if table.ndim == 3 else 0)
+        if is_sequential:
+            row = column = 0
+        down, across, group, _ = strides
+        key = (unit, across == dst.itemsize, combination)
+        move = self._routines.get(key) or self._routines.setdefault(key, self._routine(*key))
+        pitch, plane = sums.pitch, table.strides[0]
+        if not group and not combination:
+            start = row * down + column * across
+            move(window(height, width, start, down, across, 0, pitch, 0, scales, plane), dst, sums.array, table)
+            return
+        with _atomic if combination else nullcontext():
+            for done, count, offset in strips(strides, column, width):
+                target, source = (row * down + offset, down, across), (done * sums.element.size, pitch, 0)
+                move(window(height, count, *target, *source, scales + done * scale_size, plane), dst, sums.array, table)
+
+    def _routine(
+        self, unit: VectorUnit, is_dense: bool, combination: Combination | None
+    ) -> Callable[[bytes, object, object, object], None]:
+        element, scales = self._element, "columns" if self._table.ndim > 1 else "scalar"
+        transfer = Transfer(
+            unit,
+            self._sums,
+            self._working,
+            element,
+            dense_target=is_dense,
+            scales=scales if self.is_scaled else None,
+            limit=_LARGEST_FLOAT16 if (self._sums, element.native) == (INT32, FLOAT16) else None,
+            rounds_to_byte=self._is_byte,
+            combination=combination if element.bits > 8 or element == INT8 else None,  # other bytes are just stored
+            activation="relu" if self._config.enable_relu else None,
+        )
+        return transfer_routine(transfer)

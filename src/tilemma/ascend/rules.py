@@ -1,0 +1,108 @@
+"""Which types, formats and tilings a Matmul object accepts."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilemma.ascend.config import CubeFormat, MatmulConfig, MatmulConfigMode, MatmulPolicy, MatmulType, TPosition
+from tilemma.ascend.tiling import TCubeTiling
+from tilemma.formats.elements import FLOAT32, FLOAT64, INT8, INT32, UINT8, Element, element_of
+from tilemma.gemm.planner import ceil_div
+
+_INT32_MAX = 2**31 - 1
+_FORMATS = {
+    "A": (CubeFormat.ND, CubeFormat.NZ, CubeFormat.COLUMN_MAJOR, CubeFormat.VECTOR),
+    "B": (CubeFormat.ND, CubeFormat.NZ, CubeFormat.COLUMN_MAJOR),
+    "C": (CubeFormat.ND, CubeFormat.NZ, CubeFormat.COLUMN_MAJOR, CubeFormat.ND_ALIGN),
+    "bias": (CubeFormat.ND,),
+}
+
+
+class Pitches(NamedTuple):
+    """The extents of the enclosing buffers."""
+
+    m: int
+    n: int
+    ka: int
+    kb: int
+    kc: int = 0
+
+
+def operand_type(name: str, given: Any) -> MatmulType:
+    kind = given if isinstance(given, MatmulType) else MatmulType(TPosition.GM, CubeFormat.ND, given, is_trans=True)
+    if kind.format in (CubeFormat.ZN, CubeFormat.ZZ, CubeFormat.NN, CubeFormat.SCALAR):
+        raise NotImplementedError(f"{name}'s format {kind.format.name} is not implemented")
+    if kind.format not in _FORMATS[name]:
+        allowed = ", ".join(format.name for format in _FORMATS[name])
+        raise ValueError(f"{name} has format {kind.format.name}; it must be one of {allowed}")
+    if kind.dtype.name.startswith(("float4", "float8_e8m0")):
+        raise NotImplementedError(f"{name} is {kind.dtype}, and MX types are not implemented")
+    return kind
+
+
+def sums_element(a_type: MatmulType, b_type: MatmulType, c_type: MatmulType) -> Element:
+    """The accumulator's type, once the three types are known to go together."""
+    a, b = (INT8 if t.dtype.name == "int4" else element_of(t.dtype, name) for name, t in (("A", a_type), ("B", b_type)))
+    c = element_of(c_type.dtype, "C")
+    for name, element in (("A", a), ("B", b)):
+        if not element.is_float and element.bits > 8:
+            raise TypeError(f"{name} is {element}; it must be a float, int8, uint8 or int4")
+    if a.is_float and not b.is_float:
+        raise NotImplementedError(f"A is {a} and B is {b_type.dtype}, and anti-quantisation of B is not implemented")
+    if b.is_float and not a.is_float:
+        raise TypeError(f"A is {a_type.dtype} and B is {b}; both must be floats, or both integers")
+    if not (c.is_float or c in (INT8, UINT8) or (c == INT32 and not a.is_float)):
+        raise TypeError(f"C is {c}; for {a_type.dtype} inputs use a float, {'int32, ' * (not a.is_float)}int8 or uint8")
+    return INT32 if not a.is_float else FLOAT64 if 64 in (a.bits, b.bits) else FLOAT32
+
+
+def checked_config(config: object, policy: object) -> tuple[MatmulConfig, MatmulPolicy]:
+    config = MatmulConfig() if config is None else config
+    policy = MatmulPolicy.DEFAULT if policy is None else policy
+    if not isinstance(config, MatmulConfig):
+        raise TypeError(f"config is {config!r}; it must be a MatmulConfig, as get_mm_config returns")
+    if not isinstance(policy, MatmulPolicy):
+        raise TypeError(f"policy is {policy!r}; it must be a MatmulPolicy")
+    if policy not in (MatmulPolicy.DEFAULT, MatmulPolicy.TRIAN_UPPER, MatmulPolicy.TRIAN_LOWER):
+        raise NotImplementedError(f"MatmulPolicy.{policy.name} is not implemented")
+    if config.is_partial_output and config.mode is not MatmulConfigMode.CONFIG_MDL:
+        raise ValueError(f"Partial Output needs the MDL template, but the mode is {config.mode.name}; use CONFIG_MDL")
+    return config, policy
+
+
+def checked_tiling(tiling: object, config: MatmulConfig) -> TCubeTiling:
+    """The tiling, with any sizes that the config fixes."""
+    if not isinstance(tiling, TCubeTiling):
+        raise TypeError(f"tiling is {tiling!r}; it must be a TCubeTiling")
+    fixed = {f"single_core_{axis}": getattr(config, f"single_core_{axis}") for axis in "mnk"}
+    fixed |= {f"base_{axis}": getattr(config, f"basic_{axis}") for axis in "mnk"}
+    if config.mode is MatmulConfigMode.CONFIG_MDL:
+        _check_mdl_steps(tiling)
+    return replace(tiling, **{name: size for name, size in fixed.items() if size}) if any(fixed.values()) else tiling
+
+
+def _check_mdl_steps(tiling: TCubeTiling) -> None:
+    blocks = ceil_div(tiling.single_core_k, tiling.base_k)
+    for step, step_k in (("step_m", "step_ka"), ("step_n", "step_kb")):
+        if blocks > getattr(tiling, step_k) and getattr(tiling, step) != 1:
+            raise ValueError(f"under MDL, {step} must be 1 when {step_k} is less than the {blocks} blocks of K")
+    fewer, more = sorted(ceil_div(blocks, step) for step in (tiling.step_ka, tiling.step_kb))
+    if more % fewer:
+        raise ValueError(
+            f"under MDL, step_ka and step_kb give {fewer} and {more} loads of K; one must divide the other"
+        )
+
+
+def checked_size(name: str, size: object, least: int = 1) -> int:
+    if not isinstance(size, int | np.integer):
+        raise TypeError(f"{name} is {size!r}; it must be an integer")
+    if not least <= size <= _INT32_MAX:
+        raise ValueError(f"{name} is {size}; it must be from {least} to {_INT32_MAX}")
+    return int(size)
+
+
+def checked_flag(name: str, flag: object) -> bool:
+    if not isinstance(flag, int | np.integer | np.bool_):
+        raise TypeError(f"{name} is {flag!r}; it must be True or False")
+    return bool(flag)

@@ -1,0 +1,49 @@
+"""The order in which tiles are visited."""
+
+from typing import NamedTuple
+
+from tilemma.ascend.config import IterateOrder, MatmulConfig, MatmulPolicy
+from tilemma.ascend.tiling import TCubeTiling
+from tilemma.gemm.operands import Array
+from tilemma.gemm.planner import ceil_div
+
+Visit = tuple[int, int, int, int, int, int, int, bool]
+"""Block indices m, n and k; first row and column; height and width; and whether the policy keeps the tile."""
+
+
+class Tile(NamedTuple):
+    """One step of the walk. `k` is 0 without Partial Output, and `data` is a fresh array."""
+
+    m: int
+    n: int
+    k: int
+    rows: slice
+    cols: slice
+    data: Array
+
+
+class Walk:
+    def __init__(
+        self, shape: tuple[int, int, int], tiling: TCubeTiling, config: MatmulConfig, policy: MatmulPolicy
+    ) -> None:
+        self.rows, self.columns, self.depth = shape
+        self.base_m, self.base_n = tiling.base_m, tiling.base_n
+        self.depth_blocks = ceil_div(self.depth, tiling.base_k) if config.is_partial_output else 1
+        m_blocks, n_blocks = ceil_div(self.rows, self.base_m), ceil_div(self.columns, self.base_n)
+        self.tiles = m_blocks * n_blocks
+        self.length = self.tiles * self.depth_blocks
+        order = tiling.iterate_order if config.iterate_order is IterateOrder.UNDEF else config.iterate_order
+        self._groups_columns = order == IterateOrder.ORDER_M
+        by_columns, by_rows = (tiling.step_n, n_blocks, m_blocks), (tiling.step_m, m_blocks, n_blocks)
+        self._step, self._grouped, self._swept = by_columns if self._groups_columns else by_rows
+        self._side = {MatmulPolicy.TRIAN_UPPER: 1, MatmulPolicy.TRIAN_LOWER: -1}.get(policy, 0)
+
+    def at(self, position: int) -> Visit:
+        tile, k = divmod(position, self.depth_blocks)
+        group, inside = divmod(tile, self._step * self._swept)
+        first = group * self._step
+        swept, member = divmod(inside, min(self._step, self._grouped - first))
+        m, n = (swept, first + member) if self._groups_columns else (first + member, swept)
+        row, column = m * self.base_m, n * self.base_n
+        height, width = min(self.base_m, self.rows - row), min(self.base_n, self.columns - column)
+        return m, n, k, row, column, height, width, (n - m) * self._side >= 0
