@@ -156,7 +156,7 @@ class Matmul:
     def get_tensor_c(self, dst: Array, en_atomic: int = 0, en_sequential_write: bool = False) -> None:
         """Write the current tile at its place in `dst`, or packed at its start. `en_atomic`: 1 add, 2 max, 3 min."""
         if self._current is None:
-            raise RuntimeError("get_tensor_c needs a current tile; call it after iterate has returned True")
+            raise ValueError("get_tensor_c needs a current tile; call it after iterate has returned True")
         (core, visit), output = self._current, self._output
         dst, combination = output.destination(dst), checked_atomic(en_atomic)
         _, _, _, row, column, height, width, _ = visit
@@ -264,7 +264,7 @@ class Matmul:
 
     def _initialised(self, call: str) -> TCubeTiling:
         if self._tiling is None:
-            raise RuntimeError(f"{call} needs a tiling; call init first")
+            raise ValueError(f"{call} needs a tiling; call init first")
         return self._tiling
 
     def _rewind(self) -> None:
@@ -273,7 +273,7 @@ class Matmul:
     def _binding(self, call: str) -> Binding:
         self._initialised(call)
         if self._a is None or self._b is None:
-            raise RuntimeError(f"{call} needs both operands; call set_tensor_{'a' if self._a is None else 'b'} first")
+            raise ValueError(f"{call} needs both operands; call set_tensor_{'a' if self._a is None else 'b'} first")
         return Binding(self._a, self._b, self._bias, self._pitches)
 
     def _walk(self) -> Walk:
