@@ -49,7 +49,7 @@ class Input:
     def locate(self, shape: tuple[int, int], enclosing: tuple[int, int]) -> Strides:
         """Check the buffer. The strides are of the stored matrix, and packed int4 counts in pairs."""
         (rows, columns), (height, pitch) = (pair[::-1] if self.is_transposed else pair for pair in (shape, enclosing))
-        format, name = self.kind.format, self.name
+        format, name = self.kind.format, str(self.name)
         if format is CubeFormat.VECTOR and rows != 1:
             raise ValueError(f"A has format VECTOR, so M must be 1, not {rows}")
         if format is CubeFormat.COLUMN_MAJOR:
