@@ -75,6 +75,7 @@ def test_get_tiling_leaves_no_sliver(isa, dtype):
         ("OUTER_PRODUCT", lambda: make_config(schedule_type=ascend.ScheduleType.OUTER_PRODUCT)),
         ("SPECIALMDL", lambda: make_config("CONFIG_SPECIALMDL")),
         ("decomp_mode", lambda: make_config(decomp_mode=1)),
+        ("bmm_out_mode", lambda: ascend.MatmulBatchParams(bmm_out_mode=1)),
         ("is_per_tensor", lambda: ascend.get_mm_config(MDL, ascend.MatmulQuantParams(True))),
         ("hifloat8", lambda: ascend.Matmul("hifloat8", "hifloat8", np.float32)),
         ("ZZ", lambda: ascend.Matmul(make_type(np.float16, "ZZ"), np.float16, np.float32)),
@@ -153,6 +154,9 @@ MISTAKES = {
     "bias without is_bias": lambda mm, c: mm.set_bias(c[:40]),
     "empty tail": lambda mm, c: mm.set_tail(8, 0, 8),
     "negative pitch": lambda mm, c: mm.set_org_shape(32, -40, 24),
+    "a small integer as a word": lambda mm, c: mm.set_quant_scalar(2),
+    "a larger integer as a word": lambda mm, c: mm.set_quant_scalar(100_000),
+    "small integers as words": lambda mm, c: mm.set_quant_vector(np.arange(40, dtype=np.uint64)),
     "no tiling": lambda mm, c: mm.init(None),
 }
 
@@ -198,3 +202,40 @@ def test_transposing_needs_permission():
     mm.init(make_tiling(4, 4, 4))
     with pytest.raises(ValueError, match="is_trans"):
         mm.set_tensor_a(np.ones(16, np.float16), True)
+
+
+def test_partial_sums_outlive_end_and_a_refused_change_of_size():
+    a, b = operands(16, 16, 24)
+    mm, c = bound(a, b), blank((16, 16))
+    assert mm.iterate()
+    mm.end()
+    mm.set_tensor_a(a)
+    mm.set_tail(8, -1, -1)
+    with pytest.raises(ValueError, match="en_partial_sum"):
+        mm.iterate(True)
+    mm.set_tail(16, -1, 8)
+    assert mm.iterate(True)
+    mm.get_tensor_c(c)
+    assert_array_equal(c, product(a, b) + product(a[:, :8], b[:8]))
+
+
+def test_a_whole_tile_is_not_added_to_a_tail_tile():
+    a, b = operands(16, 24, 8)
+    mm = bound(a, b)
+    everything(mm, (16, 24))
+    mm.set_tail(16, 16, 8)
+    mm.set_tensor_a(a)
+    with pytest.raises(ValueError, match="en_partial_sum"):
+        mm.iterate(True)
+
+
+def test_short_scales_cost_tiles_no_step():
+    a, b = operands(16, 24, 8)
+    mm = bound(a, b)
+    mm.set_quant_vector(np.ones(23))
+    with pytest.raises(ValueError, match="too short"):
+        list(mm.tiles())
+    mm.set_quant_vector(np.ones(24))
+    tiles = list(mm.tiles())
+    assert all(isinstance(tile, ascend.Tile) for tile in tiles)
+    assert_array_equal(np.hstack([tile.data for tile in tiles]), product(a, b))

@@ -22,6 +22,7 @@ from tilemma.ascend.config import (
 )
 from tilemma.ascend.matmul import Matmul
 from tilemma.ascend.tiling import TCubeTiling, get_tiling
+from tilemma.ascend.walk import Tile
 
 __all__ = [
     "BatchMode",
@@ -43,6 +44,7 @@ __all__ = [
     "ScheduleType",
     "TCubeTiling",
     "TPosition",
+    "Tile",
     "get_mm_config",
     "get_tiling",
 ]

@@ -64,33 +64,20 @@ class BatchMode(IntEnum):
 
 class BatchOutMode(IntEnum):
     SINGLE_BATCH = 0
-    MULTI_BATCH = 1
-    DYNAMIC = 2
 
 
 class DecompressionMode(IntEnum):
     DECOMP_NONE = 0
-    DECOMP_1bitTo4bit = 1
-    DECOMP_2bitTo4bit = 2
-    DECOMP_4bitTo8bit = 3
 
 
 class TPosition(IntEnum):
     """One of the NPU's memories. A CPU has only one, so the choice changes nothing."""
 
     GM = 0
-    A1 = 1
-    A2 = 2
-    B1 = 3
-    B2 = 4
-    C1 = 5
-    C2 = 6
-    CO1 = 7
-    CO2 = 8
-    VECIN = 9
-    VECOUT = 10
-    VECCALC = 11
-    TSCM = 12
+    CO1 = 1
+    VECIN = 2
+    VECOUT = 3
+    TSCM = 4
 
 
 class MatmulPolicy(IntEnum):
@@ -121,6 +108,8 @@ def _converted(name: str, value: object, kind: type[int]) -> int:
     if foreign or not isinstance(value, int | np.integer | np.bool_):
         raise TypeError(f"{name} is {value!r}; it must be of type {kind.__name__}")
     number = int(value)
+    if number > 0 and issubclass(kind, BatchOutMode | DecompressionMode):
+        raise NotImplementedError(f"{name} is {number}, and only {kind(0).name} is implemented")
     if is_enum and number not in set(kind):  # type: ignore[call-overload]
         raise ValueError(f"{name} is {number}; it must be one of {', '.join(kind.__members__)}")  # type: ignore[attr-defined]
     if number < 0 or (kind is bool and number > 1):
@@ -247,10 +236,8 @@ class MatmulConfig(_Struct):
         unsupported = {
             "ScheduleType.OUTER_PRODUCT": self.schedule_type is ScheduleType.OUTER_PRODUCT,
             "CONFIG_SPECIALMDL": self.mode is MatmulConfigMode.CONFIG_SPECIALMDL,
-            "decomp_mode (a compressed B)": self.decomp_mode is not DecompressionMode.DECOMP_NONE,
             "is_per_tensor (anti-quantisation of B)": self.is_per_tensor,
             "has_anti_quant_offset (anti-quantisation of B)": self.has_anti_quant_offset,
-            "bmm_out_mode other than SINGLE_BATCH": self.bmm_out_mode is not BatchOutMode.SINGLE_BATCH,
         }
         for feature, is_requested in unsupported.items():
             if is_requested:

@@ -29,18 +29,23 @@ class Binding(NamedTuple):
 
 
 class Core:
-    """It takes over the memory of `previous`, and its accumulator too if the tile's size is the same."""
+    """It takes over the memory of `previous`, and the accumulator `held` if the tile's size is the same."""
 
     def __init__(
-        self, binding: Binding, walk: Walk, element: Element, partial_depth: int | None, previous: "Core | None"
+        self,
+        binding: Binding,
+        walk: Walk,
+        element: Element,
+        partial_depth: int | None,
+        previous: "Core | None",
+        held: Sums | None,
     ) -> None:
         binding.check(walk)
         isa = current_isa()
         self.walk, self.forced_isa, self.unit = walk, forced_isa.get(), isa.unit
         self._bias, self._is_partial = binding.bias, partial_depth is not None
         size = min(walk.base_m, walk.rows), min(walk.base_n, walk.columns)
-        is_same = previous is not None and (previous.sums.rows, previous.sums.columns) == size
-        self.sums: Sums = previous.sums if previous and is_same else Sums(element, *size)
+        self.sums = held if held and (held.rows, held.columns) == size else Sums(element, *size)
         a_shapes, b_shapes = binding.shapes(walk)
         a, b = binding.a.operand(isa.unit, *a_shapes), binding.b.operand(isa.unit, *b_shapes)
         shape, old = (walk.rows, walk.columns, walk.depth), previous._product if previous else None

@@ -24,9 +24,8 @@ from tilemma.ascend.rules import (
 from tilemma.ascend.tiling import TCubeTiling
 from tilemma.ascend.walk import Tile, Visit, Walk
 from tilemma.gemm.operands import Array
+from tilemma.gemm.prepared import Sums
 from tilemma.isa.registry import forced_isa
-
-__all__ = ["Matmul", "Tile"]
 
 _INTERLEAVED = (LayoutMode.BSNGD, LayoutMode.SBNGD)
 
@@ -60,7 +59,8 @@ class Matmul:
         self._bias: Bias | None = None
         self._position = 0
         self._core: Core | None = None  # None whenever a setting has changed
-        self._last_core: Core | None = None  # holds the accumulator, and memory to reuse
+        self._last_core: Core | None = None  # has memory to reuse
+        self._held: tuple[Sums, Visit] | None = None  # the accumulator, and the tile last summed in it
         self._current: tuple[Core, Visit] | None = None
 
     def init(self, tiling: TCubeTiling) -> None:
@@ -68,7 +68,7 @@ class Matmul:
         self._tiling = tiling = checked_tiling(tiling, self._config)
         self._shape = tiling.single_core_m, tiling.single_core_n, tiling.single_core_k
         self._pitches = Pitches(tiling.m, tiling.n, tiling.ka, tiling.kb)
-        self._a = self._b = self._bias = self._last_core = None
+        self._a = self._b = self._bias = self._last_core = self._held = None
         self._output = Output(self._types[2], self._sums, self._config)
         self._rewind()
 
@@ -125,7 +125,7 @@ class Matmul:
         self._pitches, self._core = Pitches(m, n, ka, kb, checked_size("org_kc", org_kc, 0)), None
 
     def set_quant_scalar(self, quant_scalar: float | int) -> None:
-        """Scale all of C by a float, or as a 64-bit word says. An integer is always a word."""
+        """Scale all of C by a float, or as a 64-bit word says. An `int` or a uint64 is always a word."""
         self._initialised("set_quant_scalar")
         self._output = self._output.scaled("quant_scalar", quant_scalar, (0,))
 
@@ -140,8 +140,8 @@ class Matmul:
         if core is None or core.forced_isa is not forced_isa.get():
             core = self._prepare("iterate")
         adds = en_partial_sum is not False and checked_flag("en_partial_sum", en_partial_sum)
-        if adds and core.walk.tiles > 1 and not self._is_partial:
-            raise ValueError("en_partial_sum needs a single tile: single-core M and N of at most base_m and base_n")
+        if adds and not self._is_partial:
+            self._check_partial_sum(core)
         self._current = None
         if self._position >= core.walk.length:
             return False
@@ -149,6 +149,8 @@ class Matmul:
         core.compute(visit, adds)
         self._position += 1
         self._current = core, visit
+        if visit[-1]:
+            self._held = core.sums, visit
         if adds and self._bias:
             self.disable_bias()
         return True
@@ -189,6 +191,8 @@ class Matmul:
 
     def tiles(self) -> Iterator[Tile]:
         """The rest of the walk, without the tiles that a triangular policy skips."""
+        walk = self._prepare("tiles").walk
+        self._output.check_scales(walk.depth_blocks, walk.columns)
         while self.iterate():
             assert self._current
             core, visit = self._current
@@ -237,13 +241,15 @@ class Matmul:
             jobs.append((binding, writes, "add" if item.adds else combination))
         self._core = self._current = None
         for binding, writes, mode in jobs:
-            self._last_core = core = Core(binding, walk, self._sums, None, self._last_core)
+            core = self._next_core(binding, walk, None)
             for visit, place, strides in writes:
                 core.compute(visit)
+                if visit[-1]:
+                    self._held = core.sums, visit
                 output.write(core.unit, core.sums, visit, place, strides, is_sequential, mode)
 
     def end(self) -> None:
-        """Free the packed operands and the accumulator. The position, the sizes and the bias stay."""
+        """Free the packed operands and drop the current tile. The position, sizes, bias and accumulator stay."""
         self._core = self._last_core = self._current = None
 
     def set_hf32(self, enable: bool = False, trans_mode: int = 0) -> None:
@@ -281,8 +287,24 @@ class Matmul:
 
     def _prepare(self, call: str) -> Core:
         depth = self._initialised(call).base_k if self._is_partial else None
-        self._core = self._last_core = Core(self._binding(call), self._walk(), self._sums, depth, self._last_core)
+        self._core = self._next_core(self._binding(call), self._walk(), depth)
         return self._core
+
+    def _next_core(self, binding: Binding, walk: Walk, partial_depth: int | None) -> Core:
+        held = self._held[0] if self._held else None
+        self._last_core = Core(binding, walk, self._sums, partial_depth, self._last_core, held)
+        return self._last_core
+
+    def _check_partial_sum(self, core: Core) -> None:
+        if core.walk.tiles > 1:
+            raise ValueError("en_partial_sum needs a single tile: single-core M and N of at most base_m and base_n")
+        if self._held:
+            (sums, visit), size = self._held, (core.walk.rows, core.walk.columns)
+            if sums is not core.sums or visit[5:7] != size:
+                raise ValueError(
+                    f"en_partial_sum cannot add a {size} tile to sums begun with other single-core sizes; "
+                    "keep M and N the same, or start again with iterate(False)"
+                )
 
     def _check_batch(self, is_sequential: bool, en_partial_sum: bool) -> None:
         a, b, c = self._types

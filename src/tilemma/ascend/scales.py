@@ -6,6 +6,7 @@ from tilemma.formats.elements import ELEMENTS, INT8, Element
 from tilemma.gemm.operands import Array, as_array
 
 _SCALE_BITS = 0xFFFFE000
+_MANTISSA_BITS, _EXPONENT_BITS = 23, 8
 _SHIFTS_BIT, _OFFSET_BIT, _SIGNED_BIT = 36, 37, 46
 
 
@@ -18,6 +19,13 @@ def scale_table(name: str, given: object, result: Element, working: Element) -> 
     if values.dtype.name == "uint64":
         if np.any(_field(values, _SHIFTS_BIT, 1)):
             raise NotImplementedError(f"{name} sets bit 36, and the right shift before scaling is not implemented")
+        # A small integer was meant as a number: as a word, its scale would be zero or subnormal.
+        vanishes = (_field(values, _MANTISSA_BITS, _EXPONENT_BITS) == 0) & (_field(values, 0, _MANTISSA_BITS) != 0)
+        if np.any(vanishes):
+            word = int(values[vanishes][0])
+            raise ValueError(
+                f"{name} has the integer {word}, which as a 64-bit word scales by almost zero; pass floats, as in 2.0"
+            )
         table[0] = (values & np.uint64(_SCALE_BITS)).astype(np.uint32).view(np.float32)
         table[1] = (_field(values, _OFFSET_BIT, 9) ^ 256) - 256
         table[2] = -128 * _field(values, _SIGNED_BIT, 1)
