@@ -3,6 +3,7 @@
 from tilemma import atoms
 from tilemma.gemm.explain import Plan, explain
 from tilemma.gemm.matmul import matmul
+from tilemma.gemm.packed import PackedMatrix, pack
 from tilemma.isa.registry import available_isas, use_isa
 from tilemma.runtime.threads import get_num_threads, set_num_threads
 from tilemma.tile import (
@@ -24,6 +25,7 @@ __all__ = [
     "Int",
     "Layout",
     "Ops",
+    "PackedMatrix",
     "Plan",
     "Tensor",
     "atoms",
@@ -38,6 +40,7 @@ __all__ = [
     "make_tiled_store",
     "matmul",
     "mma",
+    "pack",
     "set_num_threads",
     "store",
     "use_isa",

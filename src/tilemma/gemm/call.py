@@ -2,14 +2,14 @@
 
 from tilemma.codegen.copy import CACHE_LINE
 from tilemma.gemm.driver import BATCH_AXIS, CALL
-from tilemma.gemm.planner import PACKED_A_BYTES, Recipe, ceil_div, round_up
+from tilemma.gemm.planner import PACKED_A_BYTES, Recipe
 from tilemma.gemm.routines import Storage, check_routine, finisher_routine, kernel_routine, packer_routine
+from tilemma.gemm.sizes import ceil_div, round_up
 from tilemma.runtime.team import SCRATCH_BYTES
 
 
 def call_record(recipe: Recipe) -> bytes:
     problem, blocks = recipe.problem, recipe.blocks
-    row_blocks, column_blocks = ceil_div(problem.rows, blocks.rows), ceil_div(problem.columns, blocks.columns)
     check = check_routine(recipe.kernel.schedule.step.unit)
     fields = {
         "is_usable": check.address if check else 0,
@@ -18,7 +18,7 @@ def call_record(recipe: Recipe) -> bytes:
         "pack_b": packer_routine(recipe.pack_b).address if recipe.pack_b else 0,
         "finish": finisher_routine(recipe.finish).address if recipe.finish else 0,
         "threads": 0 if recipe.keeps_gil else recipe.threads,
-        "tasks": ceil_div(problem.items, blocks.items) * row_blocks * column_blocks,
+        "tasks": recipe.tasks,
         "swapped": problem.swapped,
         "rows": problem.rows,
         "columns": problem.columns,
@@ -26,16 +26,18 @@ def call_record(recipe: Recipe) -> bytes:
         "items": problem.items,
         "batch_axes": len(problem.batch),
         "block_rows": blocks.rows,
-        "block_columns": blocks.columns,
+        "column_unit": blocks.column_unit,
+        "column_units": ceil_div(problem.columns, blocks.column_unit),
+        "kernel_loops": recipe.kernel.shape is not None,
         "block_depth": blocks.depth,
         "strip_rows": blocks.strip_rows,
         "task_items": blocks.items,
-        "row_blocks": row_blocks,
-        "column_blocks": column_blocks,
+        "row_blocks": ceil_div(problem.rows, blocks.rows),
+        "column_blocks": blocks.column_blocks,
         "depth_blocks": _depth_blocks(recipe),
         "a_depth_block": blocks.depth * problem.a.k,
         "b_depth_block": blocks.depth * problem.b.k,
-        "b_column_block": blocks.columns * problem.b.outer,
+        "b_column_unit": problem.b.offset(blocks.column_unit, 0),
     }
     for name, matrix in (("a", problem.a), ("b", problem.b), ("out", problem.out), ("bias", problem.bias)):
         if matrix:
@@ -56,12 +58,12 @@ def scratch_layout(recipe: Recipe) -> tuple[dict[str, int], int]:
         fields["packed_a_outer"], strip = _packed_size(recipe.pack_a.target, blocks.strip_rows, blocks.depth)
         whole = strip * strips * depth_blocks
         # Kept for the next block of columns if there is one; otherwise every strip reuses the same, cached, bytes.
-        if recipe.problem.columns > blocks.columns and whole <= PACKED_A_BYTES:
+        if blocks.column_blocks > 1 and whole <= PACKED_A_BYTES:
             fields |= {"keeps_a": 1, "packed_a_strip": strip, "packed_a_depth_block": strip * strips}
             used += whole
         else:
             used += strip
-    if recipe.sums_in_out:
+    if recipe.problem.sums_fit_out:
         fields |= {"sums_in_out": 1, "sums_k": recipe.problem.out.k}
     else:
         pitch = round_up(blocks.columns * recipe.problem.sums.size, CACHE_LINE) | CACHE_LINE

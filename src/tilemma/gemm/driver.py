@@ -18,10 +18,10 @@ from tilemma.runtime.entry import as_builtin, entry_function, raise_unit_changed
 # `x_outer` and `x_k` are the strides that routines read; the other steps are the driver's. All are in bytes.
 CALL = Record(
     """
-    pack_a pack_b kernel finish is_usable threads tasks swapped
+    pack_a pack_b kernel finish is_usable kernel_loops threads tasks swapped
     rows columns depth items batch_axes
-    block_rows block_columns block_depth strip_rows task_items row_blocks column_blocks depth_blocks
-    a_outer a_k a_depth_block   b_outer b_k b_column_block b_depth_block
+    block_rows column_unit column_units block_depth strip_rows task_items row_blocks column_blocks depth_blocks
+    a_outer a_k a_depth_block   b_outer b_k b_column_unit b_depth_block
     out_outer out_k   bias_outer bias_k
     packed_a packed_a_outer packed_a_k packed_a_strip packed_a_depth_block keeps_a
     packed_b packed_b_outer packed_b_k
@@ -56,6 +56,7 @@ class _Driver:
         self.function = self.member.function
         self.context = _CONTEXT.at(self.member.context)
         self.call = CALL.at(self.context.pointer("call"))
+        self._factors = self.context.pointer("factors")
         self.held_a, self.held_b = _Memo(self.function, 2), _Memo(self.function, 3)
 
     def emit(self) -> None:
@@ -65,19 +66,39 @@ class _Driver:
         with self.member.tasks() as task:
             column_block, rest = task % call["column_blocks"], task // call["column_blocks"]
             row, first = rest % call["row_blocks"] * call["block_rows"], rest // call["row_blocks"] * call["task_items"]
-            column = column_block * call["block_columns"]
+            unit, end = ((column_block + i) * call["column_units"] // call["column_blocks"] for i in (0, 1))
+            column = unit * call["column_unit"]
             rows = minimum(call["rows"] - row, call["block_rows"])
-            columns = minimum(call["columns"] - column, call["block_columns"])
-            with self.function.loop(first, minimum(first + call["task_items"], call["items"])) as item:
-                a, b, out, bias = self._locate(item)
-                self._block(
-                    a + row * call["a_outer"],
-                    b + column_block * call["b_column_block"],
-                    out + row * call["out_k"] + column * call["out_outer"],
-                    bias + row * call["bias_k"] + column * call["bias_outer"],
-                    rows,
-                    columns,
-                )
+            columns = minimum(end * call["column_unit"], call["columns"]) - column
+            last = minimum(first + call["task_items"], call["items"])
+            with self.function.either(call["kernel_loops"].ne(0)) as (whole_runs, one_by_one):
+                with whole_runs:
+                    self._stack(first, last)
+                with one_by_one, self.function.loop(first, last) as item:
+                    a, b, out, bias = self._locate(item)
+                    self._block(
+                        a + row * call["a_outer"],
+                        b + unit * call["b_column_unit"],
+                        out + row * call["out_k"] + column * call["out_outer"],
+                        bias + row * call["bias_k"] + column * call["bias_outer"],
+                        rows,
+                        columns,
+                    )
+
+    def _stack(self, first: Value, last: Value) -> None:
+        """Hand the kernel whole runs of tiny matrices along the innermost batch axis."""
+        function, call, axis = self.function, self.call, BATCH_AXIS.at(self.call.address + CALL.nbytes)
+        item = function.variable(first)
+        with function.forever() as leave_if:
+            count = minimum(last - item.value, axis["extent"] - item.value % axis["extent"])
+            leave_if(count.eq(0))
+            a, b, out, bias = self._locate(item.value)
+            self._run("kernel", a, b, out, count, *[function.index(0)] * 3)
+            with function.when(call["finish"].ne(0)), function.loop(0, count) as index:
+                result, offset, factors = out + index * axis["out"], bias + index * axis["bias"], self._factors
+                self._run("finish", result, result, offset, factors, call["rows"], call["columns"])
+            self.member.checkpoint(count * _OVERHEAD**3)
+            item.value = item.value + count
 
     def _locate(self, item: Value) -> list[Value]:
         function = self.function
@@ -114,7 +135,7 @@ class _Driver:
                 self._run("kernel", a_strip.value, b_block.value, sums, height, columns, depth, depth_block)
                 with function.when(finishes):
                     bias_strip = bias + row * call["bias_k"]
-                    self._run("finish", out_strip, sums, bias_strip, self.context.pointer("factors"), height, columns)
+                    self._run("finish", out_strip, sums, bias_strip, self._factors, height, columns)
                 self.member.checkpoint((height + _OVERHEAD) * (columns + _OVERHEAD) * (depth + _OVERHEAD))
                 strip.value = strip.value + 1
 

@@ -3,10 +3,11 @@
 from numpy.typing import ArrayLike, DTypeLike
 
 from tilemma.gemm.call import scratch_layout
-from tilemma.gemm.operands import Array, as_array, as_output, describe
+from tilemma.gemm.operands import as_array, as_operand, as_output, describe
 from tilemma.gemm.options import checked_options
 from tilemma.gemm.planner import Recipe, plan
 from tilemma.gemm.routines import kernel_routine
+from tilemma.gemm.stored import Array, StoredMatrix
 from tilemma.isa.registry import current_isa
 from tilemma.runtime.cpu import host_cpu
 from tilemma.runtime.threads import checked_threads, get_num_threads
@@ -68,8 +69,8 @@ class Plan:
 
 
 def explain(
-    a: ArrayLike,
-    b: ArrayLike,
+    a: ArrayLike | StoredMatrix,
+    b: ArrayLike | StoredMatrix,
     /,
     out: Array | None = None,
     *,
@@ -86,6 +87,6 @@ def explain(
     count = get_num_threads() if threads is None else checked_threads(threads, "threads")
     target = None if out is None else as_output(out)
     offset = None if bias is None else as_array(bias, "bias")
-    problem = describe(as_array(a, "a"), as_array(b, "b"), target, offset, options).problem
+    problem = describe(as_operand(a, "a"), as_operand(b, "b"), target, offset, options).problem
     factors.encoded(problem.epilogue.working)
     return Plan(plan(problem, current_isa(), host_cpu().caches, count))

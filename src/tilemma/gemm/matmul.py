@@ -9,9 +9,10 @@ from numpy.typing import ArrayLike, DTypeLike
 from tilemma.gemm.call import call_record
 from tilemma.gemm.driver import launcher
 from tilemma.gemm.fingerprint import OVERLAPS, fingerprinter
-from tilemma.gemm.operands import Array, as_array, as_output, describe
+from tilemma.gemm.operands import Operand, as_array, as_operand, as_output, describe
 from tilemma.gemm.options import Factors, Options, checked_options
 from tilemma.gemm.planner import plan
+from tilemma.gemm.stored import Array, StoredMatrix
 from tilemma.isa.registry import current_isa, forced_isa
 from tilemma.runtime import pool
 from tilemma.runtime.cpu import host_cpu
@@ -21,6 +22,7 @@ _MOST_CALLS = 4096
 _OVERLAP_EFFORT: Any = 1000  # beyond this NumPy gives up proving two arrays apart, and a temporary result is used
 _ONE, _ZERO = 1, 0
 _NO_FACTORS = bytes(16)
+_NO_OPTIONS = Options(), Factors()
 
 
 class _Call:
@@ -28,12 +30,12 @@ class _Call:
 
     __slots__ = ("dtype", "dtypes", "launch", "record", "shape", "threads", "working")
 
-    def __init__(self, a: Array, b: Array, out: Array | None, bias: Array | None, options: Options, threads: int):
+    def __init__(self, a: Operand, b: Operand, out: Array | None, bias: Array | None, options: Options, threads: int):
         problem, self.shape, self.dtype = describe(a, b, out, bias, options)
         recipe = plan(problem, current_isa(), host_cpu().caches, threads)
         self.record, self.launch = call_record(recipe), launcher()
         self.threads, self.working = recipe.threads, problem.epilogue.working
-        self.dtypes = [array.dtype for array in (a, b, out, bias) if array is not None]  # fingerprints point at them
+        self.dtypes = [array.dtype for array in (a.data, b.data, out, bias) if array is not None]  # see `fingerprinter`
 
 
 def _first_fingerprint(a: object, b: object, out: object, bias: object) -> bytes | None:
@@ -49,8 +51,8 @@ _forced_isa, _empty = forced_isa.get, np.empty
 
 
 def matmul(
-    a: ArrayLike,
-    b: ArrayLike,
+    a: ArrayLike | StoredMatrix,
+    b: ArrayLike | StoredMatrix,
     /,
     out: Array | None = None,
     *,
@@ -75,47 +77,43 @@ def matmul(
         quantize_a: For a quantised `b` only.
         threads: The most threads to use, in place of `get_num_threads()`. The result does not depend on it.
     """
-    plain_key = None
     if alpha is _ONE and beta is _ZERO and dtype is activation is quantize_a is None and threads is None:
-        plain_key = (_fingerprint(a, b, out, bias), get_num_threads(), _forced_isa())
-        call = _plain_calls.get(plain_key)
+        call = _plain_calls.get((_fingerprint(a, b, out, bias), get_num_threads(), _forced_isa()))
         if call is not None:
             result = _empty(call.shape, call.dtype) if out is None else out
             if call.launch(call.record, a, b, result, bias, _NO_FACTORS):
                 return result
-    options, factors = checked_options(dtype, alpha, beta, activation, quantize_a)
+        options, factors = _NO_OPTIONS
+    else:
+        options, factors = checked_options(dtype, alpha, beta, activation, quantize_a)
     count = get_num_threads() if threads is None else checked_threads(threads, "threads")
     target = None if out is None else as_output(out)
     offset = None if bias is None else as_array(bias, "bias")
-    result = _multiply(as_array(a, "a"), as_array(b, "b"), target, offset, options, factors, count, plain_key)
+    result = _multiply(as_operand(a, "a"), as_operand(b, "b"), target, offset, options, factors, count)
     return out if out is not None else result if result.ndim else result[()]
 
 
 def _multiply(
-    a: Array,
-    b: Array,
-    out: Array | None,
-    bias: Array | None,
-    options: Options,
-    factors: Factors,
-    threads: int,
-    plain_key: tuple[object, ...] | None = None,
+    a: Operand, b: Operand, out: Array | None, bias: Array | None, options: Options, factors: Factors, threads: int
 ) -> Array:
-    fingerprint = _fingerprint(a, b, out, bias)
-    key = (fingerprint, options, threads, _forced_isa())
-    call = _calls.get(key) or _Call(a, b, out, bias, options, threads)
-    encoded = factors.encoded(call.working)
+    fingerprint = _fingerprint(a.data, b.data, out, bias)
     may_overlap = fingerprint is None or fingerprint[-1] & OVERLAPS
-    if fingerprint:
-        _remember(_calls, key, call)
-    if not may_overlap and call.shape and plain_key and plain_key[0] == fingerprint:
-        _remember(_plain_calls, plain_key, call)
-    if may_overlap and out is not None and _overlaps(out, a, b, bias):
+    plain_key = (fingerprint, threads, _forced_isa())
+    key = (plain_key, options, a[1:], b[1:])
+    call = _calls.get(key)
+    if call is None:
+        call = _Call(a, b, out, bias, options, threads)
+        if fingerprint:
+            _remember(_calls, key, call)
+        if options == Options() and call.shape and not (may_overlap or a.stored or b.stored):
+            _remember(_plain_calls, plain_key, call)
+    encoded = factors.encoded(call.working) if options.scales or options.adds_old else _NO_FACTORS
+    if may_overlap and out is not None and _overlaps(out, a.data, b.data, bias):
         temporary = out.copy("K") if options.adds_old else np.empty_like(out)
         np.copyto(out, _multiply(a, b, temporary, bias, options, factors, threads))
         return out
     result = np.empty(call.shape, call.dtype) if out is None else out
-    while not call.launch(call.record, a, b, result, bias, encoded):
+    while not call.launch(call.record, a.data, b.data, result, bias, encoded):
         pool.provide(call.threads)
     return result
 

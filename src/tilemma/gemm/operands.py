@@ -5,15 +5,24 @@ import sys
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tilemma.formats.elements import dtype_named, element_of
+from tilemma.formats.elements import Element, dtype_named, element_of
 from tilemma.gemm.dtypes import types_for
 from tilemma.gemm.options import Options
 from tilemma.gemm.problem import BatchAxis, Epilogue, Matrix, Problem
+from tilemma.gemm.stored import Array, StoredMatrix
 from tilemma.layout.layout import Layout, overlaps_itself
 
-Array = NDArray[Any]
+
+class Operand(NamedTuple):
+    """An array, or the bytes of a stored matrix with their arrangement."""
+
+    data: Array
+    shape: tuple[int, ...]
+    stored: Matrix | None = None
+
+    def element(self, name: str) -> Element:
+        return self.stored.element if self.stored else element_of(self.data.dtype, name)
 
 
 class Description(NamedTuple):
@@ -36,14 +45,22 @@ def as_array(operand: object, name: str) -> Array:
     return array
 
 
+def as_operand(operand: object, name: str) -> Operand:
+    if isinstance(operand, StoredMatrix):
+        data, stored = operand._as_operand(name)
+        return Operand(data, operand.shape, stored)
+    array = as_array(operand, name)
+    return Operand(array, array.shape)
+
+
 def as_output(out: object) -> Array:
     if not isinstance(out, np.ndarray):
         raise TypeError(f"out is a {type(out).__name__}; it must be a NumPy array")
     return as_array(out, "out")
 
 
-def describe(a: Array, b: Array, out: Array | None, bias: Array | None, options: Options) -> Description:
-    a_element, b_element = element_of(a.dtype, "a"), element_of(b.dtype, "b")
+def describe(a: Operand, b: Operand, out: Array | None, bias: Array | None, options: Options) -> Description:
+    a_element, b_element = a.element("a"), b.element("b")
     asked = _asked_dtype(out, options)
     types = types_for(a_element, b_element, asked and element_of(asked, "the result" if out is None else "out"))
     dtype = dtype_named(types.result) if asked is None else asked
@@ -53,7 +70,7 @@ def describe(a: Array, b: Array, out: Array | None, bias: Array | None, options:
         )
 
     stack, rows, columns, depth = _extents(a.shape, b.shape)
-    shape = (*stack, *(rows,) * (a.ndim > 1), *(columns,) * (b.ndim > 1))
+    shape = (*stack, *(rows,) * (len(a.shape) > 1), *(columns,) * (len(b.shape) > 1))
     if math.prod(filter(None, shape)) * dtype.itemsize > sys.maxsize:
         raise ValueError(f"the result would have shape {shape} and dtype {dtype}, which is too large for any array")
     if out is not None:
@@ -61,11 +78,12 @@ def describe(a: Array, b: Array, out: Array | None, bias: Array | None, options:
 
     def with_both_axes(strides: tuple[int, ...]) -> tuple[int, ...]:
         """Put back the axes that vector operands drop from the result."""
-        strides = strides if b.ndim > 1 else (*strides, 0)
-        return strides if a.ndim > 1 else (*strides[:-1], 0, strides[-1])
+        strides = strides if len(b.shape) > 1 else (*strides, 0)
+        return strides if len(a.shape) > 1 else (*strides[:-1], 0, strides[-1])
 
-    a_strides = _broadcast_strides(a, (*stack, rows, depth))
-    b_strides = _broadcast_strides(b if b.ndim > 1 else b[:, None], (*stack, depth, columns))
+    b_array, shared = b.data if len(b.shape) > 1 else b.data[:, None], (0,) * (len(stack) + 2)
+    a_strides = shared if a.stored else _broadcast_strides(a.data, (*stack, rows, depth))
+    b_strides = shared if b.stored else _broadcast_strides(b_array, (*stack, depth, columns))
     out_strides = with_both_axes(_c_strides(shape, dtype.itemsize) if out is None else _broadcast_strides(out, shape))
     bias_strides, bias_matrix = (0,) * len(out_strides), None
     if bias is not None:
@@ -82,8 +100,8 @@ def describe(a: Array, b: Array, out: Array | None, bias: Array | None, options:
         rows,
         columns,
         depth,
-        Matrix(a_element, a_strides[-2], a_strides[-1]),
-        Matrix(b_element, b_strides[-1], b_strides[-2]),
+        a.stored or Matrix(a_element, a_strides[-2], a_strides[-1]),
+        b.stored or Matrix(b_element, b_strides[-1], b_strides[-2]),
         Matrix(types.result, out_strides[-1], out_strides[-2]),
         bias_matrix,
         types.sums,

@@ -1,32 +1,39 @@
-"""Choose how to run a product. Everything here is a pure function.
+"""Plan a product: a strategy, then its share-out among threads. Everything here is a pure function.
 
 Whatever shapes the result's bits (the step, the lanes and the blocks of K) is chosen before the thread count is seen.
 """
 
+from math import lcm
 from typing import NamedTuple
 
-from tilemma.codegen.copy import CACHE_LINE
-from tilemma.codegen.mma import Schedule
 from tilemma.gemm.problem import Epilogue, Matrix, Problem
-from tilemma.gemm.routines import Finisher, Kernel, Packer, Storage
-from tilemma.isa.base import InstructionSet, Step
+from tilemma.gemm.routines import Finisher, Kernel, Packer, Storage, storage_of
+from tilemma.gemm.sizes import ceil_div, even_share, round_up
+from tilemma.gemm.strategies import Method, choose, oriented
+from tilemma.isa.base import InstructionSet
 from tilemma.runtime.cpu import Caches
 
 PACKED_A_BYTES = 12 << 20
 _PACKED_B_BYTES = 4 << 20
 _SUMS_BYTES = 4 << 20
-_BLOCK_DEPTH_BYTES = 2048  # of each of A's rows: a tile's rows then fill under half of the first-level cache
-_STRIP_TILES = 8
-_WORK_PER_THREAD = 1 << 20
-_WORK_WITH_GIL = 1 << 17
+
+_CYCLES_PER_THREAD = 80_000  # some 25 µs, of which waking a sleeping worker takes several
+_CYCLES_PER_TASK = 40_000
+_CYCLES_WITH_GIL = 30_000
+_CYCLES_PER_ITEM = 20
+_BYTES_PER_CYCLE = 16
 
 
 class Blocks(NamedTuple):
+    """A task's size. Columns are dealt out in units, as evenly as `column_blocks` allows."""
+
     rows: int
     columns: int
     depth: int
     strip_rows: int
-    items: int = 1
+    items: int
+    column_unit: int
+    column_blocks: int
 
 
 class Recipe(NamedTuple):
@@ -37,89 +44,79 @@ class Recipe(NamedTuple):
     pack_a: Packer | None
     pack_b: Packer | None
     finish: Finisher | None
-    sums_in_out: bool
     blocks: Blocks
     threads: int
     keeps_gil: bool
 
-
-def ceil_div(count: int, divisor: int) -> int:
-    return -(-count // divisor)
-
-
-def round_up(count: int, multiple: int) -> int:
-    return ceil_div(count, multiple) * multiple
-
-
-def _even_share(extent: int, most: int, multiple: int, parts_multiple: int = 1) -> int:
-    """The size of the fewest near-equal blocks of at most about `most`."""
-    extent = max(extent, 1)
-    parts = round_up(ceil_div(extent, max(most // multiple, 1) * multiple), parts_multiple)
-    return round_up(ceil_div(extent, parts), multiple)
+    @property
+    def tasks(self) -> int:
+        return _tasks(self.problem, self.blocks)
 
 
 def plan(problem: Problem, isa: InstructionSet, caches: Caches, threads: int) -> Recipe:
-    if problem.out.order == "depth":
-        problem = problem.transposed
-    steps = isa.steps_for(problem.a.element, problem.b.element, problem.sums)
-    step = next(step for step in steps if step.pays_for(problem.rows, problem.columns, problem.depth))
-    tile = step.tile
-    most_depth = _BLOCK_DEPTH_BYTES // step.a.size
-    depth = _even_share(problem.depth, most_depth, 16)
-    a, packed_b = _storage(problem.a), Storage(step.b, "panels", tile.columns, step.group)
-    reads_a_in_place = a == Storage(step.a, "depth") and not step.a_in_panels
-    pack_a = None if reads_a_in_place else Packer(isa.unit, "a", a, _packed_a(step, most_depth))
-    schedule = Schedule(step, tile, unroll=step.unroll, prefetch_result=True, prefetch_a=True)
-    kernel = Kernel(schedule, pack_a.target if pack_a else a, packed_b)
-
-    work = problem.items * problem.rows * problem.columns * max(problem.depth, 16)
-    threads = max(min(threads, work // _WORK_PER_THREAD), 1)
-    strip_rows = _STRIP_TILES * tile.rows
-    # However large the cache, a block of B and one strip of its sums must fit the scratch memory.
-    most_columns = min(
-        min(caches.l2 // 2, _PACKED_B_BYTES) // (depth * step.b.size), _SUMS_BYTES // (strip_rows * step.sums.size)
-    )
-    columns = _even_share(problem.columns, most_columns, tile.columns, threads)
-    rows = _even_share(problem.rows, _SUMS_BYTES // (columns * step.sums.size), strip_rows)
-    sums_in_out = _can_hold_sums(problem)
+    problem = oriented(problem.with_unit_axes_dense, isa)
+    method = choose(problem, isa, caches)
+    cycles = _cycles_per_item(problem, method)
+    threads = max(min(threads, problem.items * cycles // _CYCLES_PER_THREAD), 1)
+    blocks = _blocks(problem, method, threads, cycles)
     return Recipe(
         problem,
         isa.name,
-        "blocked",
-        kernel,
-        pack_a,
-        Packer(isa.unit, "b", _storage(problem.b), packed_b),
-        _finisher(problem, isa, sums_in_out),
-        sums_in_out,
-        Blocks(rows, columns, depth, strip_rows),
-        threads,
-        work < _WORK_WITH_GIL,
+        method.strategy,
+        method.kernel,
+        method.pack_a,
+        method.pack_b,
+        _finisher(problem, isa),
+        blocks,
+        max(min(threads, _tasks(problem, blocks)), 1),
+        problem.items * cycles < _CYCLES_WITH_GIL,
     )
 
 
-def _storage(matrix: Matrix) -> Storage:
-    return Storage(matrix.element, matrix.order)
+def _cycles_per_item(problem: Problem, method: Method) -> int:
+    """A lower bound: two multiply-accumulate instructions a cycle, or else the cache's bandwidth."""
+    (rows, columns, depth), step = problem[:3], method.kernel.schedule.step
+    products = rows * columns * depth // (2 * step.products)
+    nbytes = depth * (rows * problem.a.element.size + columns * problem.b.element.size)
+    return max(products, (nbytes + rows * columns * problem.out.element.size) // _BYTES_PER_CYCLE, _CYCLES_PER_ITEM)
 
 
-def _packed_a(step: Step, depth: int) -> Storage:
-    if step.a_in_panels:
-        return Storage(step.a, "panels", step.tile.rows, step.group)
-    # The extra cache line keeps a tile's rows in different cache sets.
-    return Storage(step.a, "rows", pitch=depth * step.a.size + CACHE_LINE)
+def _tasks(problem: Problem, blocks: Blocks) -> int:
+    return ceil_div(problem.items, blocks.items) * ceil_div(problem.rows, blocks.rows) * blocks.column_blocks
 
 
-def _can_hold_sums(problem: Problem) -> bool:
-    out, sums = problem.out.element, problem.sums
-    same_bits = (out.is_float, out.bits, out.swapped) == (sums.is_float, sums.bits, False)
-    return same_bits and problem.out.order == "lanes" and not problem.epilogue.adds_old
+def _blocks(problem: Problem, method: Method, threads: int, cycles: int) -> Blocks:
+    """The largest blocks that the caches and scratch memory allow, then split until every thread has its share."""
+    tile, strip_rows, size = method.kernel.schedule.tile, method.strip_rows, problem.sums.size
+    unit = lcm(tile.columns, problem.b.panel)
+    packed_column = method.depth * method.pack_b.target.element.size if method.pack_b else 1
+    most_columns = min(method.most_columns, _PACKED_B_BYTES // packed_column, _SUMS_BYTES // (strip_rows * size))
+    units = ceil_div(problem.columns, unit)
+    column_blocks = ceil_div(units, max(most_columns // unit, 1))
+    row_blocks = 1
+    shares = threads if problem.items < 4 * threads else 1
+    if shares > 1:
+        # Splitting the columns repacks A and splitting the rows repacks B, so the longer side is split.
+        if column_blocks >= shares or problem.rows < 2 * problem.columns:
+            column_blocks = min(round_up(column_blocks, shares), units)
+        row_blocks = 1 if column_blocks % shares == 0 else shares
+    columns = ceil_div(units, max(column_blocks, 1)) * unit or unit
+    most_rows = _SUMS_BYTES // (columns * size)
+    if method.pack_a and column_blocks > 1:
+        kept_rows = PACKED_A_BYTES // (max(problem.depth, 1) * method.pack_a.target.element.size * 9 // 8)
+        most_rows = min(most_rows, kept_rows) if kept_rows >= 2 * columns else most_rows
+    row_blocks = round_up(ceil_div(problem.rows, max(most_rows, strip_rows)), row_blocks)
+    rows = even_share(problem.rows, round_up(ceil_div(problem.rows, max(row_blocks, 1)), tile.rows), tile.rows)
+    items = max(_CYCLES_PER_TASK // cycles, 1) if column_blocks == row_blocks == 1 else 1
+    return Blocks(rows, columns, method.depth, strip_rows, items, unit, column_blocks)
 
 
-def _finisher(problem: Problem, isa: InstructionSet, sums_in_out: bool) -> Finisher | None:
-    if sums_in_out and problem.bias is None and problem.epilogue == Epilogue(problem.epilogue.working):
+def _finisher(problem: Problem, isa: InstructionSet) -> Finisher | None:
+    if problem.sums_fit_out and problem.bias is None and problem.epilogue == Epilogue(problem.epilogue.working):
         return None
 
     def along_rows(matrix: Matrix) -> Storage:
-        return _storage(matrix._replace(k=0))
+        return storage_of(matrix._replace(k=0))
 
     bias = problem.bias and along_rows(problem.bias)
     return Finisher(isa.unit, problem.sums, problem.epilogue, along_rows(problem.out), bias)

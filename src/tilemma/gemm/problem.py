@@ -16,6 +16,25 @@ class Matrix(NamedTuple):
     element: Element
     outer: int
     k: int
+    panel: int = 1  # if packed: `outer` leads from one panel to the next, each this wide, with `group` k together
+    group: int = 1
+
+    @property
+    def is_packed(self) -> bool:
+        return self.panel > 1
+
+    def offset(self, outer: int, k: int) -> int:
+        """Of a position at which a panel and a group begin."""
+        return outer // self.panel * self.outer + k * self.k
+
+    def with_unit_axes_dense(self, outer_extent: int, k_extent: int) -> Matrix:
+        """An axis of one position may have any stride, so call it contiguous unless the other is."""
+        size = self.element.size
+        if not self.is_packed and outer_extent == 1:
+            return self._replace(outer=0 if self.k == size and k_extent != 1 else size)
+        if not self.is_packed and k_extent == 1:
+            return self._replace(k=0 if self.outer == size else size)
+        return self
 
     @property
     def transposed(self) -> Matrix:
@@ -63,6 +82,21 @@ class Problem(NamedTuple):
         return prod(axis.extent for axis in self.batch)
 
     @property
+    def sums_fit_out(self) -> bool:
+        """Whether sums can wait in `out`: it has their type, and none of its old values is needed."""
+        out, sums = self.out.element, self.sums
+        same_bits = (out.is_float, out.bits, out.swapped) == (sums.is_float, sums.bits, False)
+        return same_bits and (self.out.order == "lanes" or self.columns == 1) and not self.epilogue.adds_old
+
+    @property
+    def with_unit_axes_dense(self) -> Problem:
+        return self._replace(
+            a=self.a.with_unit_axes_dense(self.rows, self.depth),
+            b=self.b.with_unit_axes_dense(self.columns, self.depth),
+            out=self.out.with_unit_axes_dense(self.columns, self.rows),
+        )
+
+    @property
     def transposed(self) -> Problem:
         """The same product as Bᵀ·Aᵀ."""
         return self._replace(
@@ -86,7 +120,7 @@ class Problem(NamedTuple):
             elif axis.extent != 1:
                 axes.append(axis)
         problem = self._replace(batch=tuple(axes))._with_more_rows()
-        return problem.transposed._with_more_rows().transposed
+        return problem if self.b.is_packed else problem.transposed._with_more_rows().transposed
 
     def _with_more_rows(self) -> Problem:
         for axis in self.batch:

@@ -1,5 +1,7 @@
 """The routines that the driver joins. Each is described by a few hashable facts, and compiled once for them."""
 
+import ctypes
+from dataclasses import replace
 from functools import cache
 from typing import Literal, NamedTuple
 
@@ -8,12 +10,14 @@ from tilemma.codegen.mma import Product, Schedule, emit_mma
 from tilemma.codegen.store import Activate, Add, EpilogueStep, Scale, emit_store
 from tilemma.codegen.view import Axis, View
 from tilemma.formats.elements import Element
-from tilemma.gemm.driver import CALL
-from tilemma.gemm.problem import Epilogue, Order
+from tilemma.gemm.driver import BATCH_AXIS, CALL
+from tilemma.gemm.problem import Epilogue, Matrix, Order
 from tilemma.ir import F64, I64, PTR, VOID, Module, Value
 from tilemma.ir.record import Fields
 from tilemma.isa.base import VectorUnit, register_type
 from tilemma.runtime.compiler import Routine
+
+_PACKER = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 2)
 
 
 class Storage(NamedTuple):
@@ -45,6 +49,12 @@ class Storage(NamedTuple):
         return View(unit, base, self.element, outer, k, padded=self.is_packed)
 
 
+def storage_of(matrix: Matrix) -> Storage:
+    if matrix.is_packed:
+        return Storage(matrix.element, "panels", matrix.panel, matrix.group)
+    return Storage(matrix.element, matrix.order)
+
+
 class Packer(NamedTuple):
     unit: VectorUnit
     operand: Literal["a", "b"]
@@ -56,6 +66,8 @@ class Kernel(NamedTuple):
     schedule: Schedule
     a: Storage
     b: Storage
+    b_in_scratch: bool = False
+    shape: tuple[int, int, int] | None = None  # if given, the kernel's `rows` counts the matrices of a stack
 
 
 class Finisher(NamedTuple):
@@ -81,6 +93,12 @@ def packer_routine(packer: Packer) -> Routine:
     return Routine(module, unit.target)
 
 
+def run_packer(packer: Packer, source: Matrix, pitch: int, *arguments: int) -> None:
+    """Pack one block of B outside any product. The arguments are the target, the source, the columns and the depth."""
+    record = CALL.pack(b_outer=source.outer, b_k=source.k, packed_b_outer=pitch)
+    _PACKER(packer_routine(packer).address)(record, *arguments)
+
+
 @cache
 def kernel_routine(kernel: Kernel) -> Routine:
     step = kernel.schedule.step
@@ -90,16 +108,26 @@ def kernel_routine(kernel: Kernel) -> Routine:
     call = CALL.at(record)
     product = Product(
         kernel.a.view(unit, a, call, "packed_a" if kernel.a.is_packed else "a"),
-        kernel.b.view(unit, b, call, "packed_b" if kernel.b.is_packed else "b"),
+        kernel.b.view(unit, b, call, "packed_b" if kernel.b_in_scratch else "b"),
         Storage(step.sums, "lanes").view(unit, sums, call, "sums"),
         rows,
         columns,
         depth,
         add_to_d=depth_block.ne(0),
     )
-    emit_mma(kernel.schedule, product)
+    if kernel.shape:
+        _emit_stack(kernel.schedule, product, kernel.shape, BATCH_AXIS.at(record + CALL.nbytes))
+    else:
+        emit_mma(kernel.schedule, product)
     unit.entered(function)
     return Routine(module, unit.target)
+
+
+def _emit_stack(schedule: Schedule, first: Product, shape: tuple[int, int, int], axis: Fields) -> None:
+    steps = [(first.a, axis["a"]), (first.b, axis["b"]), (first.d, axis["out"])]
+    with first.d.base.function.loop(0, first.rows) as item:
+        a, b, d = (replace(view, base=view.base + item * step) for view, step in steps)
+        emit_mma(schedule, Product(a, b, d, *shape))
 
 
 @cache

@@ -105,6 +105,16 @@ class Step:
         return self.unit.nbytes // self.sums.size
 
     @property
+    def is_matrix_unit(self) -> bool:
+        """Whether it is an outer product, which wants both operands packed however few the rows."""
+        return False
+
+    @property
+    def products(self) -> int:
+        """The multiply-adds in one instruction."""
+        return self.lanes * self.group * (self.lanes if self.is_matrix_unit else 1)
+
+    @property
     def sums_type(self) -> Type:
         return register_type(self.sums).vector(self.lanes)
 

@@ -105,6 +105,10 @@ class OuterProduct(Step):
     intrinsic: str = field(kw_only=True)
 
     @property
+    def is_matrix_unit(self) -> bool:
+        return True
+
+    @property
     def unroll(self) -> int:
         return 2
 

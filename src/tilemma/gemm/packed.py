@@ -1,0 +1,82 @@
+"""A right-hand operand packed once, for many products."""
+
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tilemma.codegen.copy import CACHE_LINE
+from tilemma.formats.elements import element_of
+from tilemma.gemm.dtypes import types_for
+from tilemma.gemm.operands import as_array
+from tilemma.gemm.problem import Matrix
+from tilemma.gemm.routines import Packer, run_packer, storage_of
+from tilemma.gemm.sizes import ceil_div, round_up
+from tilemma.gemm.stored import Array, StoredMatrix, aligned_zeros
+from tilemma.isa.registry import current_isa
+
+_BLOCK = 384  # columns and k packed in one go: whole panels and groups, few enough pages for the TLB
+
+
+class PackedMatrix(StoredMatrix):
+    """A copy of a matrix, in its own dtype, arranged as this CPU's kernels read it. `pack` makes one."""
+
+    __slots__ = ("_dtype", "_matrix")
+
+    def __init__(self, b: ArrayLike) -> None:
+        source = as_array(b, "b")
+        element = element_of(source.dtype, "b")
+        if source.ndim != 2:
+            raise ValueError(f"b has shape {source.shape}; only a matrix, with two dimensions, can be packed")
+        (depth, columns), isa = source.shape, current_isa()
+        step = isa.step_for(element, element, types_for(element, element, None).sums)
+        panel, group = step.tile.columns, step.group
+        pitch = round_up(panel * round_up(depth, group) * element.size, CACHE_LINE)
+        self._shape, self._dtype = (depth, columns), source.dtype.newbyteorder("=") if element.swapped else source.dtype
+        self._matrix = Matrix(element.native, pitch, panel * element.size, panel, group)
+        self._data = aligned_zeros(pitch * ceil_div(columns, panel))
+        plain = Matrix(element, source.strides[1], source.strides[0])
+        packer, target = Packer(isa.unit, "b", storage_of(plain), storage_of(self._matrix)), self._data.ctypes.data
+        for column in range(0, columns if depth else 0, _BLOCK):
+            for k in range(0, depth, _BLOCK):
+                places = target + self._matrix.offset(column, k), source.ctypes.data + plain.offset(column, k)
+                run_packer(packer, plain, pitch, *places, min(columns - column, _BLOCK), min(depth - k, _BLOCK))
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self._data.nbytes
+
+    def unpack(self) -> Array:
+        """Return the matrix as a new array."""
+        (depth, columns), (element, pitch, k_bytes, panel, group) = self._shape, self._matrix
+        shape = (ceil_div(depth, group), group, ceil_div(columns, panel), panel)
+        strides = (group * k_bytes, element.size, pitch, group * element.size)
+        padded = np.ndarray(shape, self._dtype, self._data, strides=strides)
+        return padded.reshape(shape[0] * group, shape[2] * panel)[:depth, :columns].copy()
+
+    def _as_operand(self, name: str) -> tuple[Array, Matrix]:
+        if name != "b":
+            raise TypeError(f"{name} is a PackedMatrix, which can only be the right operand; use its unpack()")
+        return self._data, self._matrix
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError("a PackedMatrix is not an array; call its unpack() to get one")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickled as the plain matrix, which any CPU and any later release can pack again."""
+        return PackedMatrix, (self.unpack(),)
+
+    def __repr__(self) -> str:
+        return f"PackedMatrix(shape={self._shape}, dtype={self._dtype})"
+
+
+PackedMatrix.__module__ = "tilemma"  # pickles name it, and only its public name is for good
+
+
+def pack(b: ArrayLike | PackedMatrix) -> PackedMatrix:
+    """Return a copy of the matrix `b` that `matmul` reads faster as its right operand, above all with few rows."""
+    return b if isinstance(b, PackedMatrix) else PackedMatrix(b)

@@ -1,0 +1,40 @@
+"""What packed and quantised matrices have in common as operands."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilemma.codegen.copy import CACHE_LINE
+from tilemma.gemm.problem import Matrix
+
+Array = NDArray[Any]
+
+
+class StoredMatrix(ABC):
+    """A matrix in bytes of our own arrangement."""
+
+    __slots__ = ("_data", "_shape")
+    __array_ufunc__ = None  # makes NumPy leave `array @ self` to `__rmatmul__`
+    _data: Array
+    _shape: tuple[int, int]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self._shape
+
+    @abstractmethod
+    def _as_operand(self, name: str) -> tuple[Array, Matrix]:
+        """The bytes and their arrangement when this is the operand `name`, "a" or "b"."""
+
+    def __rmatmul__(self, a: Any) -> Any:
+        from tilemma.gemm.matmul import matmul  # it imports this module
+
+        return matmul(a, self)
+
+
+def aligned_zeros(nbytes: int) -> Array:
+    spare = np.zeros(nbytes + CACHE_LINE, np.uint8)
+    start = -spare.ctypes.data % CACHE_LINE
+    return spare[start : start + nbytes]
