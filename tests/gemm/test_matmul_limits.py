@@ -8,7 +8,7 @@ import pytest
 
 import tilemma as tm
 from tilemma.gemm.call import scratch_layout
-from tilemma.gemm.operands import describe
+from tilemma.gemm.operands import as_operand, describe
 from tilemma.gemm.options import Options
 from tilemma.gemm.planner import plan
 from tilemma.isa.registry import AVX2, AVX512, AVX512_BF16, AVX512_VNNI, GENERIC
@@ -25,7 +25,7 @@ def test_plans_fit_the_scratch_memory_with_any_cache(isa):
     types = [("int8", "float32"), ("int8", "int64"), ("float32", "float16"), ("float64", "float32")]
     for l2, depth, (source, result) in product((1 << 16, 2 << 20, 4 << 20, 64 << 20), (0, 8, 100, 5000), types):
         a, b = ones((5000, depth), source), ones((depth, 1 << 20), source)
-        problem = describe(a, b, None, None, Options(np.dtype(result))).problem
+        problem = describe(as_operand(a, "a"), as_operand(b, "b"), None, None, Options(np.dtype(result))).problem
         assert scratch_layout(plan(problem, isa, replace(DEFAULT_CACHES, l2=l2), 1))[1] <= SCRATCH_BYTES
 
 

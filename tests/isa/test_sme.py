@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tilemma as tm
-from tilemma.gemm.operands import describe
+from tilemma.gemm.operands import as_operand, describe
 from tilemma.gemm.options import Options
 from tilemma.gemm.planner import plan
 from tilemma.ir import F64, I32, I64, PTR, VOID, Module
@@ -22,7 +22,8 @@ ARMV9 = frozenset({"neon", "dotprod", "i8mm", "bf16", "sme"})
 
 
 def instruction(isa, m, n, k, dtype):
-    problem = describe(np.zeros((m, k), dtype), np.zeros((k, n), dtype), None, None, Options()).problem
+    a, b = as_operand(np.zeros((m, k), dtype), "a"), as_operand(np.zeros((k, n), dtype), "b")
+    problem = describe(a, b, None, None, Options()).problem
     return plan(problem, isa, DEFAULT_CACHES, 1).kernel.schedule.step.instruction
 
 

@@ -1,10 +1,9 @@
 """Turn a recipe into the record that the driver runs: compile its routines and lay out its scratch memory."""
 
-from tilemma.codegen.copy import CACHE_LINE
 from tilemma.gemm.driver import BATCH_AXIS, CALL
 from tilemma.gemm.planner import PACKED_A_BYTES, Recipe
 from tilemma.gemm.routines import Storage, check_routine, finisher_routine, kernel_routine, packer_routine
-from tilemma.gemm.sizes import ceil_div, round_up
+from tilemma.gemm.sizes import ceil_div, odd_lines, round_up
 from tilemma.runtime.team import SCRATCH_BYTES
 
 
@@ -66,7 +65,7 @@ def scratch_layout(recipe: Recipe) -> tuple[dict[str, int], int]:
     if recipe.problem.sums_fit_out:
         fields |= {"sums_in_out": 1, "sums_k": recipe.problem.out.k}
     else:
-        pitch = round_up(blocks.columns * recipe.problem.sums.size, CACHE_LINE) | CACHE_LINE
+        pitch = odd_lines(blocks.columns * recipe.problem.sums.size)
         strip = pitch * blocks.strip_rows
         fields |= {"sums": used, "sums_k": pitch, "sums_strip": strip if depth_blocks > 1 else 0}
         used += strip * (strips if depth_blocks > 1 else 1)
@@ -83,6 +82,5 @@ def _packed_size(storage: Storage, extent: int, depth: int) -> tuple[int, int]:
     """The bytes from one panel or row to the next, and of the whole block."""
     if storage.order == "rows":
         return storage.pitch, storage.pitch * extent
-    # An odd number of cache lines, so that a row of the source is not written to one cache set.
-    pitch = round_up(storage.panel * round_up(depth, storage.group) * storage.element.size, CACHE_LINE) | CACHE_LINE
+    pitch = odd_lines(storage.panel * round_up(depth, storage.group) * storage.element.size)
     return pitch, pitch * ceil_div(extent, storage.panel)

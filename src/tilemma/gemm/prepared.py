@@ -15,10 +15,10 @@ from tilemma.codegen.copy import CACHE_LINE
 from tilemma.codegen.mma import Schedule
 from tilemma.formats.elements import Element
 from tilemma.gemm.driver import CALL
-from tilemma.gemm.operands import Array
-from tilemma.gemm.planner import ceil_div, round_up
+from tilemma.gemm.sizes import ceil_div, odd_lines, round_up
+from tilemma.gemm.stored import Array, aligned_zeros
 from tilemma.gemm.problem import Matrix
-from tilemma.gemm.routines import Kernel, Packer, Storage, check_routine, kernel_routine, packer_routine
+from tilemma.gemm.routines import Kernel, Packer, Storage, check_routine, kernel_routine, packer_routine, storage_of
 from tilemma.ir import I64, VOID, Module, Record, Value, minimum
 from tilemma.ir.record import Fields
 from tilemma.isa.base import InstructionSet
@@ -46,8 +46,8 @@ class Sums:
 
     def __init__(self, element: Element, rows: int, columns: int) -> None:
         self.element, self.rows, self.columns = element, rows, columns
-        self.pitch = _odd_lines(columns * element.size)
-        self.array = _aligned(rows * self.pitch)
+        self.pitch = odd_lines(columns * element.size)
+        self.array = aligned_zeros(rows * self.pitch)
 
 
 class _Packed:
@@ -59,12 +59,12 @@ class _Packed:
         if target.order == "rows":
             self.pitch, count = target.pitch, block
         else:
-            self.pitch = _odd_lines(target.panel * round_up(block_depth, target.group) * target.element.size)
+            self.pitch = odd_lines(target.panel * round_up(block_depth, target.group) * target.element.size)
             count = ceil_div(block, target.panel)
         blocks = ceil_div(extent, block) * ceil_div(depth, block_depth)
         nbytes = blocks * count * self.pitch
         # Fresh pages would cost as much as the packing itself.
-        self.memory: Array = old.memory if old and old.memory.size >= nbytes else _aligned(nbytes)
+        self.memory: Array = old.memory if old and old.memory.size >= nbytes else aligned_zeros(nbytes)
         self.flags = np.zeros(blocks, np.int64)
         self.record = _SIDE.pack(
             pack=packer_routine(packer).address,
@@ -109,7 +109,7 @@ class PreparedProduct:
             packed_a = Storage(step.a, "rows", pitch=row_bytes + CACHE_LINE)
 
         def packed(name: Literal["a", "b"], operand: Operand, target: Storage, extent: int, block: int) -> _Packed:
-            packer = Packer(isa.unit, name, Storage(operand.matrix.element, operand.matrix.order), target)
+            packer = Packer(isa.unit, name, storage_of(operand.matrix), target)
             blocking = (extent, block, depth, block_depth)
             old = previous._packed[name] if previous else None
             if old and old.operand is operand and old.key == (packer, blocking):
@@ -124,7 +124,7 @@ class PreparedProduct:
         schedule = Schedule(step, step.tile, unroll=step.unroll, prefetch_result=True, prefetch_a=True)
         check, work = check_routine(step.unit), sums.rows * sums.columns * block_depth
         call = CALL.pack(
-            kernel=kernel_routine(Kernel(schedule, packed_a, packed_b)).address,
+            kernel=kernel_routine(Kernel(schedule, packed_a, packed_b, b_in_scratch=True)).address,
             is_usable=check.address if check else 0,
             threads=work * self.depth_blocks >= _WORK_WITH_GIL,
             depth=depth,
@@ -148,16 +148,6 @@ class PreparedProduct:
             end = stop if stop - first <= self._blocks_per_call else first + self._blocks_per_call
             self._run(self._record, _pack_tile(m, n, first, end, adds), self._a, self._b, self.sums.array)
             first, adds = end, True
-
-
-def _odd_lines(nbytes: int) -> int:
-    """An odd number of cache lines, so that successive rows fall in different cache sets."""
-    return round_up(nbytes, CACHE_LINE) | CACHE_LINE
-
-
-def _aligned(nbytes: int) -> Array:
-    memory = np.zeros(nbytes + CACHE_LINE, np.uint8)
-    return memory[-memory.ctypes.data % CACHE_LINE :][:nbytes]
 
 
 def _packed_block(call: Fields, side: Fields, source: Value, index: Value, k: Value, depth: Value) -> list[Value]:

@@ -1,5 +1,7 @@
 """Arithmetic on block sizes."""
 
+from tilemma.codegen.copy import CACHE_LINE
+
 
 def ceil_div(count: int, divisor: int) -> int:
     return -(-count // divisor)
@@ -7,6 +9,11 @@ def ceil_div(count: int, divisor: int) -> int:
 
 def round_up(count: int, multiple: int) -> int:
     return ceil_div(count, multiple) * multiple
+
+
+def odd_lines(nbytes: int) -> int:
+    """An odd number of cache lines, so that successive rows fall in different cache sets."""
+    return round_up(nbytes, CACHE_LINE) | CACHE_LINE
 
 
 def power_of_two_below(count: int) -> int:
