@@ -32,6 +32,7 @@ class Schedule(NamedTuple):
     prefetch_result: bool = False
     prefetch_a: bool = False  # each tile of a strip fetches one row of the next strip
     prefetch_b: tuple[int, int] | None = None  # the (columns, k) ahead of each read of B to prefetch
+    locality: int = 2
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class Product:
     c: View | None = None
     add_to_d: Value | None = None  # a run-time condition
     fold: Fold | None = None
+    before_tile: Callable[[], None] | None = None  # emits work to spread among the full-width tiles
 
 
 def emit_mma(schedule: Schedule, product: Product) -> None:
@@ -157,6 +159,8 @@ class _Walk:
                 vector = vector + d.moved(k=row).block(column, lanes, 0, 1, element)
             d.write(column, row, vector, element)
 
+        if product.before_tile and tile.columns == self.schedule.tile.columns:
+            product.before_tile()
         if self.schedule.prefetch_result and is_main:
             for row in range(tile.rows):
                 width = tile.columns * d.element.size
@@ -226,7 +230,7 @@ class _Walk:
             per_line = min(CACHE_LINE // (group * size), b.outer.group if b.outer.group > 1 else width)
             lines = [(column, k) for k in range(0, chunk, group) for column in range(0, width, per_line)]
         for column, k in lines:
-            ahead.address(column, k).prefetch()
+            ahead.address(column, k).prefetch(locality=self.schedule.locality)
 
     def _fold(
         self, fold: Fold, sums: Accumulator, a: View, b: View, rows: _Span, columns: _Span

@@ -44,6 +44,7 @@ class Recipe(NamedTuple):
     pack_a: Packer | None
     pack_b: Packer | None
     finish: Finisher | None
+    sums_in_out: bool
     blocks: Blocks
     threads: int
     keeps_gil: bool
@@ -59,6 +60,7 @@ def plan(problem: Problem, isa: InstructionSet, caches: Caches, threads: int) ->
     cycles = _cycles_per_item(problem, method)
     threads = max(min(threads, problem.items * cycles // _CYCLES_PER_THREAD), 1)
     blocks = _blocks(problem, method, threads, cycles)
+    sums_in_out = problem.sums_fit_out and not method.revisits_sums
     return Recipe(
         problem,
         isa.name,
@@ -66,7 +68,8 @@ def plan(problem: Problem, isa: InstructionSet, caches: Caches, threads: int) ->
         method.kernel,
         method.pack_a,
         method.pack_b,
-        _finisher(problem, isa),
+        _finisher(problem, isa, sums_in_out),
+        sums_in_out,
         blocks,
         max(min(threads, _tasks(problem, blocks)), 1),
         problem.items * cycles < _CYCLES_WITH_GIL,
@@ -111,8 +114,8 @@ def _blocks(problem: Problem, method: Method, threads: int, cycles: int) -> Bloc
     return Blocks(rows, columns, method.depth, strip_rows, items, unit, column_blocks)
 
 
-def _finisher(problem: Problem, isa: InstructionSet) -> Finisher | None:
-    if problem.sums_fit_out and problem.bias is None and problem.epilogue == Epilogue(problem.epilogue.working):
+def _finisher(problem: Problem, isa: InstructionSet, sums_in_out: bool) -> Finisher | None:
+    if sums_in_out and problem.bias is None and problem.epilogue == Epilogue(problem.epilogue.working):
         return None
 
     def along_rows(matrix: Matrix) -> Storage:

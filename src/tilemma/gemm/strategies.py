@@ -29,6 +29,7 @@ class Method(NamedTuple):
     depth: int
     most_columns: int
     strip_rows: int
+    revisits_sums: bool = False  # so often that they need scratch memory, whose rows never share cache sets
 
 
 def oriented(problem: Problem, isa: InstructionSet) -> Problem:
@@ -81,9 +82,9 @@ def _blocked(problem: Problem, isa: InstructionSet, step: Step, caches: Caches) 
     pack_a = _a_packer(problem, isa, step, most_depth, caches)
     schedule = Schedule(step, step.tile, unroll=E("U", step.unroll), prefetch_result=bool(E("PFC", 1)), prefetch_a=bool(E("PFA", 1)),
         prefetch_b=(0, E("PFB", 0)) if E("PFB", 0) else None, columns_outermost=bool(E("CO", 0)))
-    kernel = Kernel(schedule, pack_a.target if pack_a else storage_of(problem.a), panels, bool(pack_b))
+    kernel = Kernel(schedule, pack_a.target if pack_a else storage_of(problem.a), panels, bool(pack_b), b.order in ('lanes', 'depth') and bool(E('LA', 1)))
     most_columns = E("BB", caches.l2 // 2048) * 1024 // (depth * step.b.size)
-    return Method("blocked", kernel, pack_a, pack_b, depth, most_columns, E("ST", _STRIP_TILES) * step.tile.rows)
+    return Method("blocked", kernel, pack_a, pack_b, depth, most_columns, E("ST", _STRIP_TILES) * step.tile.rows, E("BSO", 0))
 
 
 def _small(problem: Problem, isa: InstructionSet, step: Step, caches: Caches) -> Method:
@@ -110,9 +111,9 @@ def _few_rows(problem: Problem, isa: InstructionSet, step: Step, caches: Caches)
         ahead = (E("PFN", 256) // b.element.size, E("PFB", 0))
         most_columns = E("BB", caches.l2 // 4096) * 1024 // (max(problem.rows, 4) * step.sums.size)
     pack_a = None if _is_ready(problem.a, step.a, step) else _rows_packer(problem, isa, step, most_depth)
-    schedule = Schedule(step, tile, columns_outermost=True, unroll=E("U", 2), prefetch_b=ahead if any(ahead) else None)
+    schedule = Schedule(step, tile, columns_outermost=True, unroll=E("U", 2), prefetch_b=ahead if any(ahead) else None, locality=E('LOC', 2))
     kernel = Kernel(schedule, pack_a.target if pack_a else storage_of(problem.a), storage_of(b))
-    return Method("few rows", kernel, pack_a, None, depth, most_columns, max(problem.rows, 1))
+    return Method("few rows", kernel, pack_a, None, depth, most_columns, max(problem.rows, 1), problem.rows > 1 and not b.is_packed and E("SO", 1))
 
 
 def _dots(problem: Problem, isa: InstructionSet, step: Step, caches: Caches) -> Method:
@@ -125,7 +126,7 @@ def _dots(problem: Problem, isa: InstructionSet, step: Step, caches: Caches) -> 
     pack_a = None if is_ready else _rows_packer(problem, isa, step, most_depth)
     unroll = max(CACHE_LINE // (step.lanes * step.group * problem.b.element.size), 1)
     ahead = (E("PFN", 1) * tile.columns, E("PFB", 0))
-    schedule = Schedule(step, tile, "k", columns_outermost=True, unroll=min(unroll, 4), prefetch_b=ahead if any(ahead) else None)
+    schedule = Schedule(step, tile, "k", columns_outermost=True, unroll=min(unroll, 4), prefetch_b=ahead if any(ahead) else None, locality=E('LOC', 2))
     kernel = Kernel(schedule, pack_a.target if pack_a else storage_of(problem.a), storage_of(problem.b))
     most_columns = 4 * caches.l2 // (depth * problem.b.element.size)
     return Method("dot products", kernel, pack_a, None, depth, most_columns, max(problem.rows, 1))
