@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from tilemma.ascend.config import IterateOrder, MatmulType
 from tilemma.gemm.explain import explain
-from tilemma.gemm.planner import ceil_div
+from tilemma.gemm.sizes import ceil_div
 from tilemma.runtime.cpu import host_cpu
 
 _DERIVED: Any = None  # the default of a field that follows from others; an int once constructed
