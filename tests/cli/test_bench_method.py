@@ -1,5 +1,6 @@
 import itertools
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -79,20 +80,26 @@ def test_screening_keeps_only_right_peers_near_the_best(monkeypatch):
             yield Contender(name, call)
         yield Contender("refusing", lambda: problem.a @ problem.b[1:])
 
-    monkeypatch.setattr(timing, "estimate", lambda call, threaded: cost_of_call[call])
+    monkeypatch.setattr(timing, "estimate", lambda call, threaded, pace: cost_of_call[call])
     row = Row("test", "f32", (512, 256, 256))
-    entrants, dropped = screening.screen(Problem(row), [Peer("fake", (), contenders)], 1)
+    heats = screening.Screening([Peer("fake", (), contenders)], timing.QUICK)
+    entrants, dropped = heats.screen(Problem(row), 1)
     assert [entrant.contender.name for entrant in entrants] == ["best", "close"]
     reasons = {"behind": "slower", "hopeless": "slower", "wrong": "wrong result", "refusing": "failed"}
     assert sorted((each.name, each.reason) for each in dropped) == sorted(reasons.items())
     assert row.shape in shapes_run["behind"]
     assert row.shape not in shapes_run["hopeless"]
+    shapes_run["hopeless"].clear()
+    heats.screen(Problem(replace(row, shape=(300, 400, 500))), 2)
+    assert not shapes_run["hopeless"]
+    heats.screen(Problem(replace(row, shape=(8, 8, 8))), 1)
+    assert shapes_run["hopeless"] == {(8, 8, 8)}
 
 
 def test_converting_to_float32_counts_only_where_it_is_exact():
     problem = Problem(Row("test", "int8", (2, 2, 4095)))
     problem.a[:] = problem.b[:] = 127
-    _, dropped = screening.screen(problem, [NUMPY], 1)
+    _, dropped = screening.Screening([NUMPY], timing.QUICK).screen(problem, 1)
     assert [(each.name, each.reason) for each in dropped] == [("numpy-f32", "wrong result")]
 
 
@@ -100,10 +107,19 @@ def test_converting_to_float32_counts_only_where_it_is_exact():
 def test_contenders_alternate(monkeypatch, threaded, one_round):
     log = []
     monkeypatch.setattr(timing, "pause", lambda: log.append("."))
-    monkeypatch.setattr(timing, "_MIN_RACE_SECONDS", 0)
-    times = timing.race([lambda: log.append("a"), lambda: log.append("b")], [1, 1], threaded=threaded, rounds=11)
+    times = timing.race(
+        [lambda: log.append("a"), lambda: log.append("b")], [1, 1], threaded=threaded, rounds=11, pace=timing.QUICK
+    )
     assert "".join(log) == one_round * 11
     assert [len(each) for each in times] == [11, 11]
+
+
+def test_only_a_peer_beaten_in_every_round_retires(monkeypatch):
+    monkeypatch.setattr(timing.timeit, "Timer", lambda call: SimpleNamespace(repeat=lambda *_: [call()]))
+    ours, best, beaten, erratic = ([9], [1], [1.2], [2, 1, 2])
+    calls = [itertools.cycle(each).__next__ for each in (ours, best, beaten, erratic)]
+    times = timing.race(calls, [1] * 4, threaded=False, rounds=11, pace=timing.QUICK)
+    assert [len(each) for each in times] == [11, 11, 3, 11]
 
 
 def test_the_ratio_pairs_rounds():

@@ -16,7 +16,7 @@ TINY = ("bench", "--filter", "tiny f32", "--peer", "numpy")
 
 @pytest.fixture(autouse=True)
 def fewest_rounds(monkeypatch):
-    monkeypatch.setattr(timing, "_MIN_RACE_SECONDS", 0)
+    monkeypatch.setattr(timing, "THOROUGH", timing.THOROUGH._replace(race=0))
 
 
 @pytest.mark.parametrize(
@@ -31,6 +31,10 @@ def fewest_rounds(monkeypatch):
         ("bench --filter enormous", "enormous"),
         ("bench --threads 1,x", "--threads"),
         ("bench --rounds 3", "--rounds"),
+        ("bench --step 2", "--sweep"),
+        ("bench --sweep --step 0", "--step"),
+        ("bench --sweep --filter enormous", "enormous"),
+        ("bench --plot chart.doc", ".svg"),
         ("bench --peer abacus", "abacus"),
         ("bench --peer numpy --json nowhere/x.json", "cannot write"),
     ],

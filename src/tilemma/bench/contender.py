@@ -16,6 +16,7 @@ class Contender:
     name: str
     call: Callable[[], Any]  # Always a plain function, so that every contender bears the same overhead.
     to_array: Callable[[Any], Array] = np.asarray  # Untimed: makes what `call` returned fit for checking.
+    explain: Callable[[], Any] | None = None  # Ours alone: the plan that `call` runs.
 
     def result(self) -> Array:
         return self.to_array(self.call())

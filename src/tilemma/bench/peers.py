@@ -41,6 +41,9 @@ def _numpy(problem: Problem, threads: int) -> Iterator[Contender]:
         yield Contender("numpy", lambda: matmul(a, b, out=out))
     elif a.dtype == result_dtype:
         yield Contender("numpy", lambda: matmul(a, b))
+    elif problem.row.packed:
+        converted = b.astype(f32)
+        yield Contender("numpy-f32", lambda: matmul(a.astype(f32), converted).astype(result_dtype, copy=False))
     elif problem.is_integer:
         yield Contender("numpy", lambda: matmul(a, b, dtype=result_dtype))
         yield Contender("numpy-f32", lambda: matmul(a.astype(f32), b.astype(f32)).astype(result_dtype))
@@ -72,22 +75,28 @@ def _torch(problem: Problem, threads: int) -> Iterator[Contender]:
         yield Contender(f"torch.{name}", lambda: product(a, b, out=out), to_array)
         return
     yield Contender(f"torch.{name}", lambda: product(a, b), to_array)
+    if row.packed:
+        by_columns = b.T.contiguous().T
+        yield Contender(f"torch.{name}.T", lambda: product(a, by_columns), to_array)
     if name == "mm" and row.transposed_b:
         linear, weight = torch.nn.functional.linear, b.T
         yield Contender("torch.linear", lambda: linear(a, weight), to_array)
 
 
-def _matmul_integer_session(problem: Problem, threads: int, *, unsigned_a: bool) -> Any:
+def _matmul_integer_session(problem: Problem, threads: int, *, unsigned_a: bool, unsigned_b: bool = False) -> Any:
     onnx, runtime = importlib.import_module("onnx"), importlib.import_module("onnxruntime")
     helper, types = onnx.helper, onnx.TensorProto
     constants = [helper.make_tensor("zero", types.UINT8, [], [128])] if unsigned_a else []
+    names = ["a", "b", *["zero"] * (unsigned_a + unsigned_b)]
+    inputs = [helper.make_tensor_value_info("a", types.UINT8 if unsigned_a else types.INT8, problem.a.shape)]
+    if problem.row.packed:  # It packs an initializer when the session starts.
+        constants.append(onnx.numpy_helper.from_array(problem.b.view(np.uint8) ^ 128 if unsigned_b else problem.b, "b"))
+    else:
+        inputs.append(helper.make_tensor_value_info("b", types.INT8, problem.b.shape))
     graph = helper.make_graph(
-        [helper.make_node("MatMulInteger", ["a", "b", *(constant.name for constant in constants)], ["c"])],
+        [helper.make_node("MatMulInteger", names, ["c"])],
         "product",
-        [
-            helper.make_tensor_value_info("a", types.UINT8 if unsigned_a else types.INT8, problem.a.shape),
-            helper.make_tensor_value_info("b", types.INT8, problem.b.shape),
-        ],
+        inputs,
         [helper.make_tensor_value_info("c", types.INT32, problem.result_shape)],
         constants,
     )
@@ -100,12 +109,16 @@ def _matmul_integer_session(problem: Problem, threads: int, *, unsigned_a: bool)
 def _onnxruntime(problem: Problem, threads: int) -> Iterator[Contender]:
     if problem.row.dtype != "int8":
         return
-    a, b = problem.a, problem.b
+    a, weights = problem.a, {} if problem.row.packed else {"b": problem.b}
     signed = _matmul_integer_session(problem, threads, unsigned_a=False).run
-    yield Contender("onnxruntime", lambda: signed(None, {"a": a, "b": b})[0])
+    yield Contender("onnxruntime", lambda: signed(None, {"a": a, **weights})[0])
     # Its fastest x86 kernels take an unsigned left operand: the same values about a zero point of 128.
     unsigned, bits = _matmul_integer_session(problem, threads, unsigned_a=True).run, a.view(np.uint8)
-    yield Contender("onnxruntime-u8", lambda: unsigned(None, {"a": bits ^ 128, "b": b})[0])
+    yield Contender("onnxruntime-u8", lambda: unsigned(None, {"a": bits ^ 128, **weights})[0])
+    if problem.row.packed:
+        # Without VNNI that kernel saturates, and the one for two unsigned operands does not.
+        both = _matmul_integer_session(problem, threads, unsigned_a=True, unsigned_b=True).run
+        yield Contender("onnxruntime-uu", lambda: both(None, {"a": bits ^ 128})[0])
 
 
 def _numkong(problem: Problem, threads: int) -> Iterator[Contender]:
@@ -115,14 +128,19 @@ def _numkong(problem: Problem, threads: int) -> Iterator[Contender]:
     numkong = importlib.import_module("numkong")
     pack, dots, contiguous = numkong.dots_pack, numkong.dots_packed, np.ascontiguousarray
     a, columns, dtype = problem.a, problem.b.T, row.dtype
+    ready = pack(contiguous(columns), dtype=dtype) if row.packed else None
+
+    def weights() -> Any:
+        return pack(contiguous(columns), dtype=dtype) if ready is None else ready
+
     if threads == 1 or len(a) < threads:
-        yield Contender("numkong", lambda: dots(contiguous(a), pack(contiguous(columns), dtype=dtype)))
+        yield Contender("numkong", lambda: dots(contiguous(a), weights()))
         return
     # It leaves threading to its caller, by rows.
     pool, strips = ThreadPoolExecutor(threads), np.array_split(a, threads)
 
     def call() -> list[Any]:
-        packed = pack(contiguous(columns), dtype=dtype)
+        packed = weights()
         return list(pool.map(lambda strip: dots(contiguous(strip), packed), strips))
 
     yield Contender("numkong", call, lambda parts: np.concatenate([np.asarray(part) for part in parts]))

@@ -32,17 +32,44 @@ def _random(generator: np.random.Generator, shape: tuple[int, ...], dtype: np.dt
     return values.astype(dtype, copy=False)
 
 
-class Problem:
-    """Seeded operands for a row, shared by all its contenders."""
+class _Operand:
+    """A seeded array, and the forms of it that the check needs."""
 
-    def __init__(self, row: Row) -> None:
+    def __init__(self, seed: int, shape: tuple[int, ...], dtype: str, transposed: bool, leading: int | None) -> None:
+        values = _random(np.random.default_rng(seed), shape, np.dtype(DTYPE_NAMES[dtype]), transposed)
+        if leading:
+            stored = values.mT if transposed else values
+            view = np.zeros((*stored.shape[:-1], leading), values.dtype)[..., : stored.shape[-1]]
+            view[...] = stored
+            values = view.mT if transposed else view
+        self.values = values
+
+    @cached_property
+    def wide(self) -> Array:
+        return self.values.astype(np.float64, copy=False)
+
+    @cached_property
+    def row_norms(self) -> Array:
+        return np.asarray(np.sqrt(np.einsum("...ik,...ik->...i", self.wide, self.wide))[..., None])
+
+    @cached_property
+    def column_norms(self) -> Array:
+        return np.asarray(np.sqrt(np.einsum("...kj,...kj->...j", self.wide, self.wide))[..., None, :])
+
+
+class Problem:
+    """Seeded operands for a row, shared by all its contenders. It takes over the previous problem's B if that fits."""
+
+    def __init__(self, row: Row, previous: "Problem | None" = None) -> None:
         self.row = row
         m, n, k = row.shape
         stack = () if row.batch is None else (row.batch,)
         dtype = np.dtype(DTYPE_NAMES[row.dtype])
-        generator = np.random.default_rng(0)
-        self.a = _random(generator, (*stack, m, k), dtype, row.transposed_a)
-        self.b = _random(generator, (*stack, k, n), dtype, row.transposed_b)
+        self._a = _Operand(0, (*stack, m, k), row.dtype, row.transposed_a, row.leading)
+        self._b_form: tuple[tuple[int, ...], str, bool, int | None]
+        self._b_form = ((*stack, k, n), row.dtype, row.transposed_b, row.leading)
+        self._b: _Operand = previous._b if previous and previous._b_form == self._b_form else _Operand(1, *self._b_form)
+        self.a, self.b = self._a.values, self._b.values
         self.result_shape = (*stack, m, n)
         self.is_integer = dtype.kind == "i"
         self.result_dtype = dtype if dtype.itemsize >= 4 else np.dtype(np.int32 if self.is_integer else np.float32)
@@ -56,13 +83,11 @@ class Problem:
             # This wraps as we do, and is quicker than NumPy's integer matmul.
             return np.asarray(np.einsum("...ik,...kj->...ij", self.a, self.b))
         # float64 holds sums of narrow integers exactly.
-        return self.a.astype(np.float64, copy=False) @ self.b.astype(np.float64, copy=False)
+        return self._a.wide @ self._b.wide
 
     @cached_property
     def _tolerance(self) -> Array:
-        rows = np.linalg.norm(self.a.astype(self.result_dtype, copy=False), axis=-1, keepdims=True)
-        columns = np.linalg.norm(self.b.astype(self.result_dtype, copy=False), axis=-2, keepdims=True)
-        return np.asarray(_SUM_TOLERANCE * _epsilon(self.result_dtype) * rows * columns)
+        return np.asarray(_SUM_TOLERANCE * _epsilon(self.result_dtype) * self._a.row_norms * self._b.column_norms)
 
     def fault(self, result: Array) -> str | None:
         """What is wrong with a result, or None when it is right."""

@@ -1,15 +1,13 @@
 """Running one row: check, screen, race, and sum up."""
 
 import statistics
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import tilemma as tm
 from tilemma.bench import subject, timing
 from tilemma.bench.contender import Contender
-from tilemma.bench.peers import NUMPY, Peer
+from tilemma.bench.peers import NUMPY
 from tilemma.bench.problem import Problem
-from tilemma.bench.screening import Dropped, screen
+from tilemma.bench.screening import Dropped, Screening
 from tilemma.bench.suite import Row
 from tilemma.gemm.peak import measure_peak
 
@@ -51,8 +49,8 @@ class Result:
         return "ok" if self.ratio >= self.floor else "BELOW"
 
 
-def run(problem: Problem, threads: int, peers: Sequence[Peer], rounds: int = timing.MIN_ROUNDS) -> Result:
-    row, threaded = problem.row, threads > 1
+def run(problem: Problem, threads: int, screening: Screening, rounds: int = timing.MIN_ROUNDS) -> Result:
+    row, threaded, pace = problem.row, threads > 1, screening.pace
     result = Result(row, threads)
     with subject.thread_count(threads):
         try:
@@ -65,25 +63,31 @@ def run(problem: Problem, threads: int, peers: Sequence[Peer], rounds: int = tim
             result.error = f"wrong result: {fault}"
             return result
 
-        entrants, result.dropped = screen(problem, [NUMPY] if row.subject == "numpy" else peers, threads)
+        rivals = Screening([NUMPY], pace) if row.subject == "numpy" else screening
+        entrants, result.dropped = rivals.screen(problem, threads)
         our_times, *their_times = timing.race(
             [ours.call, *(entrant.contender.call for entrant in entrants)],
-            [timing.estimate(ours.call, threaded=threaded), *(entrant.seconds for entrant in entrants)],
+            [timing.estimate(ours.call, threaded=threaded, pace=pace), *(entrant.seconds for entrant in entrants)],
             threaded=threaded,
             rounds=rounds,
+            pace=pace,
         )
 
         result.rounds = len(our_times)
         result.seconds = statistics.median(our_times)
         result.gops = row.operations / result.seconds / 1e9
         times = {entrant.contender.name: each for entrant, each in zip(entrants, their_times, strict=True)}
+        for name in [name for name, each in times.items() if len(each) < result.rounds]:
+            detail = f"over {timing.BEATEN}x another peer's time in each of {len(times.pop(name))} rounds"
+            result.dropped.append(Dropped(name, "slower", detail))
         result.peer_gops = {name: row.operations / statistics.median(each) / 1e9 for name, each in times.items()}
         if times:
             # Of peers that are neck and neck, the one we do worst against counts as the fastest.
             result.ratio, result.peer = min((timing.speed_ratio(our_times, each), name) for name, each in times.items())
-        if row.subject != "numpy":
-            plan = tm.explain(problem.a, problem.b)
+        if ours.explain:
+            plan = ours.explain()
             result.isa, result.strategy = plan.isa, "atom" if row.subject == "tile" else plan.strategy
+        if ours.explain and pace != timing.QUICK:
             if threaded:
                 timing.pause()
             result.peak_share = result.gops / (threads * measure_peak(problem.a.dtype))

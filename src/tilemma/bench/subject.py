@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
+from typing import Any
 
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 import tilemma as tm
 from tilemma import kupl
@@ -11,11 +13,17 @@ from tilemma.bench.contender import Contender
 from tilemma.bench.problem import Problem
 
 
+@cache
+def _blas() -> Any:
+    """Finding the loaded libraries takes longer than a point of the sweep."""
+    return ThreadpoolController().select(user_api="blas")
+
+
 @contextmanager
 def thread_count(threads: int) -> Iterator[None]:
     """Give tilemma and NumPy's BLAS the same number of threads. The other peers set their own."""
     previous = tm.get_num_threads()
-    with threadpool_limits(threads, user_api="blas"):
+    with _blas().limit(limits=threads):
         tm.set_num_threads(threads)
         try:
             yield
@@ -24,11 +32,11 @@ def thread_count(threads: int) -> Iterator[None]:
 
 
 def matmul_contender(problem: Problem) -> Contender:
-    a, b, matmul = problem.a, problem.b, tm.matmul
+    a, b, matmul = problem.a, tm.pack(problem.b) if problem.row.packed else problem.b, tm.matmul
     if problem.row.with_out:
         out = problem.new_out()
-        return Contender("tilemma", lambda: matmul(a, b, out=out))
-    return Contender("tilemma", lambda: matmul(a, b))
+        return Contender("tilemma", lambda: matmul(a, b, out=out), explain=lambda: tm.explain(a, b, out))
+    return Contender("tilemma", lambda: matmul(a, b), explain=lambda: tm.explain(a, b))
 
 
 def tile_contender(problem: Problem) -> Contender:
@@ -44,4 +52,4 @@ def tile_contender(problem: Problem) -> Contender:
         mma(tiled_mma, d, a, b, c)
         store(tiled_store, d)
 
-    return Contender("tilemma", call, lambda _: out)
+    return Contender("tilemma", call, lambda _: out, lambda: tm.explain(problem.a, problem.b))

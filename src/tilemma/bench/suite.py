@@ -33,12 +33,23 @@ class Row:
     transposed_a: bool = False
     transposed_b: bool = False
     with_out: bool = False
+    packed: bool = False  # B is prepared beforehand, by every contender that can.
+    leading: int | None = None  # The operands are views with this leading dimension.
     subject: Literal["matmul", "tile", "numpy"] = "matmul"  # What races the peers.
 
     @property
     def name(self) -> str:
-        words = [self.group, self.dtype, "x".join(map(str, self.shape))]
-        return " ".join(words + ["a.T"] * self.transposed_a + ["b.T"] * self.transposed_b)
+        return " ".join([self.group, self.dtype, "x".join(map(str, self.shape)), *self._storage])
+
+    @property
+    def series(self) -> str:
+        """The name without the shape."""
+        return " ".join([self.group, self.dtype, *self._storage])
+
+    @property
+    def _storage(self) -> list[str]:
+        marks = {"a.T": self.transposed_a, "b.T": self.transposed_b, "packed": self.packed}
+        return [mark for mark, applies in marks.items() if applies] + [f"ld={self.leading}"] * bool(self.leading)
 
     @property
     def operations(self) -> int:
@@ -97,6 +108,8 @@ def _rows() -> Iterator[Row]:
             floor = 1.9 if dtype == "f32" and not transposed else 1.4
             for m in (4, 16):
                 yield Row("few-rows", dtype, (m, 4096, 4096), floor, 1.4, transposed_b=transposed)
+    for m in (4, 16):
+        yield Row("few-rows", "int8", (m, 4096, 4096), 1.1, 1.1, packed=True)
     for size, floor in _STACK_FLOORS.items():
         yield Row("stacks", "f64", _cube(size), floor, batch=_STACK_ELEMENTS // size**2)
 

@@ -9,10 +9,11 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from tilemma.bench import openblas, runner
+from tilemma.bench import openblas, runner, timing
 from tilemma.bench.peers import Peer
 from tilemma.bench.problem import Problem
 from tilemma.bench.runner import Result
+from tilemma.bench.screening import Screening
 from tilemma.bench.suite import Row
 
 
@@ -30,7 +31,9 @@ def ensure_fair_process(context: typer.Context, core_type: str | None = None) ->
         raise ValueError(f"--openblas-coretype {core_type} had no effect: NumPy runs {in_use or 'another BLAS'}")
 
 
-def run_rows(runs: Sequence[tuple[Row, int]], peers: Sequence[Peer], rounds: int) -> Iterator[Result]:
+def run_rows(
+    runs: Sequence[tuple[Row, int]], peers: Sequence[Peer], rounds: int, *, quick: bool = False
+) -> Iterator[Result]:
     """Race each row on its thread count. The bar is off the screen whenever a result is handed over."""
     console = Console(stderr=True)
     progress = Progress(
@@ -45,13 +48,13 @@ def run_rows(runs: Sequence[tuple[Row, int]], peers: Sequence[Peer], rounds: int
         disable=not console.is_terminal,
     )
     task = progress.add_task("", total=len(runs))
-    problem = None
+    problem, screening = None, Screening(peers, timing.QUICK if quick else timing.THOROUGH)
     for done, (row, threads) in enumerate(runs):
         progress.update(task, completed=done, description=row.name)
         with progress:
             if problem is None or problem.row != row:
-                problem = Problem(row)
-            result = runner.run(problem, threads, peers, rounds)
+                problem = Problem(row, problem)
+            result = runner.run(problem, threads, screening, rounds)
         yield result
 
 

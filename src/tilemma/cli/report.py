@@ -1,5 +1,6 @@
 """The benchmark's table and JSON. Columns have fixed widths, so that each row prints as soon as it is measured."""
 
+import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -15,7 +16,9 @@ from tilemma.bench.runner import SELF_RACE_TOLERANCE, Result
 from tilemma.cli.terminal import figure, one_line
 from tilemma.runtime.cpu import host_cpu
 
-_LINE = "{:<32} {:>3} {:>7} {:>5}  {:<14} {:>7} {:>6} {:>5}  {:<7} {}"
+_SERIES_LINE = "{:<28} {:>3} {:>6} {:>5} {:>6} {:>5}  {}"
+_MOST_NAMES = 6
+_LINE = "{:<35} {:>3} {:>7} {:>5}  {:<14} {:>7} {:>6} {:>5}  {:<7} {}"
 _HEADINGS = ("row (MxNxK)", "thr", "Gop/s", "peak", "fastest peer", "Gop/s", "ratio", "floor", "verdict", "plan")
 _VERDICT_STYLES = {"ok": "green", "BELOW": "yellow", "NOISY": "yellow", "ERROR": "bold red"}
 
@@ -35,13 +38,45 @@ def describe_setting(peers: Sequence[Peer], missing: Mapping[str, list[str]]) ->
     return Setting(host_cpu().name, versions, openblas.core_type_in_use(), dict(missing))
 
 
-def print_heading(setting: Setting) -> None:
+def print_heading(setting: Setting, *, sweep: bool) -> None:
     print(setting.cpu + (f"; OpenBLAS core type {setting.openblas_coretype}" if setting.openblas_coretype else ""))
     print(", ".join(f"{name} {number}" for name, number in setting.versions.items()))
     for name, modules in setting.missing_peers.items():
         print(f"Skipping {name}: {' and '.join(modules)} not installed")
     print()
-    Console().print(Text(_LINE.format(*_HEADINGS), "bold"), soft_wrap=True)
+    if sweep:
+        _print_bold(_SERIES_LINE.format("series", "thr", "points", "below", "median", "worst", "at"))
+    else:
+        _print_bold(_LINE.format(*_HEADINGS))
+
+
+def _print_bold(line: str) -> None:
+    Console().print(Text(line, "bold"), soft_wrap=True)
+
+
+def print_series(points: Sequence[Result]) -> None:
+    """One line for the points of a sweep's series on one thread count."""
+    ratios = {point.row.shape: point.ratio for point in points if point.ratio is not None}
+    worst = min(ratios, key=ratios.__getitem__, default=None)
+    line = _SERIES_LINE.format(
+        points[0].row.series,
+        points[0].threads,
+        len(points),
+        sum(point.verdict == "BELOW" for point in points),
+        figure(statistics.median(ratios.values()) if ratios else None, ".2f"),
+        figure(ratios[worst] if worst else None, ".2f"),
+        "x".join(map(str, worst or "-")),
+    )
+    print(line, flush=True)
+
+
+def print_points(points: Sequence[Result], *, verbose: bool) -> None:
+    """The points that failed or fell below their floor; all of them if `verbose`."""
+    if shown := [point for point in points if verbose or point.verdict in ("BELOW", "ERROR")]:
+        print()
+        _print_bold(_LINE.format(*_HEADINGS))
+        for point in shown:
+            print_result(point, verbose=verbose)
 
 
 def print_result(result: Result, *, verbose: bool) -> None:
@@ -79,10 +114,11 @@ def print_summary(results: Sequence[Result]) -> None:
                 unusable[dropped.name, dropped.reason][result.row.name] = dropped.detail
     print()
     for (name, reason), details in unusable.items():
-        print(f"Dropped {name} from {', '.join(details)}: {reason} ({one_line(next(iter(details.values())))})")
+        rows = ", ".join(details) if len(details) <= _MOST_NAMES else f"{len(details)} rows"
+        print(f"Dropped {name} from {rows}: {reason} ({one_line(next(iter(details.values())))})")
     if slower:
         counts = ", ".join(f"{name} ({count})" for name, count in slower.items())
-        print(f"Well behind the best peer, so not raced (rows): {counts}")
+        print(f"Well behind the best peer, so not raced to the end (rows): {counts}")
     if any(result.verdict == "NOISY" for result in results):
         print(
             f"NumPy raced against itself was off by more than {SELF_RACE_TOLERANCE:.0%}: trust no ratio more closely."
@@ -91,9 +127,15 @@ def print_summary(results: Sequence[Result]) -> None:
         print(f"{sum(result.verdict == 'ok' for result in judged)} of {len(judged)} rows are at their floor or above.")
 
 
-def as_document(setting: Setting, results: Sequence[Result]) -> dict[str, Any]:
+def as_document(setting: Setting, results: Sequence[Result], *, sweep: bool) -> dict[str, Any]:
     rows = [
-        {"name": result.row.name, **asdict(result), "floor": result.floor, "verdict": result.verdict}
+        {
+            "name": result.row.name,
+            "series": result.row.series,
+            **asdict(result),
+            "floor": result.floor,
+            "verdict": result.verdict,
+        }
         for result in results
     ]
-    return {**asdict(setting), "results": rows}
+    return {**asdict(setting), "sweep": sweep, "results": rows}
