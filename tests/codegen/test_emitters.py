@@ -160,7 +160,7 @@ def check_packed(step, element, **options):
 
 @every_type
 def test_mma_over_packed_operands(isa, name):
-    options = {"unroll": 4, "prefetch_result": True, "prefetch_b": (0, 16)}
+    options = {"unroll": 4, "prefetch_result": True}
     check_packed(step_of(isa, name), ELEMENTS[name], columns_outermost=name in ("float32", "int8"), **options)
 
 
@@ -196,7 +196,7 @@ def test_mma_over_direct_operands(isa, name):
 
 @every_type
 def test_mma_with_lanes_along_k(isa, name):
-    schedule = Schedule(step_of(isa, name), Tile(2, 3), "k", unroll=2, prefetch_b=(0, 64))
+    schedule = Schedule(step_of(isa, name), Tile(2, 3), "k", unroll=2)
     check_direct(schedule, ELEMENTS[name], ("k", "k", "outer"), with_c=name in ("float32", "int8", "int64"))
 
 

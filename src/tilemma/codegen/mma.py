@@ -31,8 +31,6 @@ class Schedule(NamedTuple):
     unroll: int = 1
     prefetch_result: bool = False
     prefetch_a: bool = False  # each tile of a strip fetches one row of the next strip
-    prefetch_b: tuple[int, int] | None = None  # the (columns, k) ahead of each read of B to prefetch
-    locality: int = 2
 
 
 @dataclass(frozen=True)
@@ -60,7 +58,6 @@ class Product:
     c: View | None = None
     add_to_d: Value | None = None  # a run-time condition
     fold: Fold | None = None
-    before_tile: Callable[[], None] | None = None  # emits work to spread among the full-width tiles
 
 
 def emit_mma(schedule: Schedule, product: Product) -> None:
@@ -159,8 +156,6 @@ class _Walk:
                 vector = vector + d.moved(k=row).block(column, lanes, 0, 1, element)
             d.write(column, row, vector, element)
 
-        if product.before_tile and tile.columns == self.schedule.tile.columns:
-            product.before_tile()
         if self.schedule.prefetch_result and is_main:
             for row in range(tile.rows):
                 width = tile.columns * d.element.size
@@ -177,7 +172,7 @@ class _Walk:
             next_row = None
             if self.schedule.prefetch_a and is_main:
                 next_row = a.moved(tile.rows + minimum(columns.start // tile.columns, tile.rows - 1))
-            self._sum_over_k(sums, a, b, product.depth, columns.size, self.schedule.unroll if is_main else 1, next_row)
+            self._sum_over_k(sums, a, b, product.depth, self.schedule.unroll if is_main else 1, next_row)
             read_rows = sums.read_rows
         if product.add_to_d is None:
             read_rows(lambda row, column, vector: write(row, column, vector, add=False))
@@ -194,7 +189,6 @@ class _Walk:
         a: View,
         b: View,
         depth: Index,
-        width: int,
         unroll: int = 1,
         next_row: View | None = None,
     ) -> None:
@@ -208,7 +202,6 @@ class _Walk:
                     a_here, b_here = a.advanced(index, chunk), b.advanced(index, chunk)
                     for k in range(0, chunk, self.step_depth):
                         sums.step(a_here, b_here, k)
-                    self._prefetch_b(b_here, width, chunk)
                     if next_row and chunk == self.chunk * unroll:
                         next_row.advanced(index, chunk).base.prefetch(locality=2)
             a, b, depth = a.advanced(count, chunk), b.advanced(count, chunk), depth % chunk
@@ -218,19 +211,6 @@ class _Walk:
             if not isinstance(depth, int) or depth > k:
                 with self.function.when(depth > k):
                     sums.step(a.bounded(k=depth), b.bounded(k=depth), k)
-
-    def _prefetch_b(self, b: View, width: int, chunk: int) -> None:
-        if self.schedule.prefetch_b is None:
-            return
-        ahead, size = b.moved(*self.schedule.prefetch_b), b.element.size
-        if self.along_k:
-            lines = [(column, k) for column in range(width) for k in range(0, chunk, CACHE_LINE // size)]
-        else:
-            group = b.stored_group
-            per_line = min(CACHE_LINE // (group * size), b.outer.group if b.outer.group > 1 else width)
-            lines = [(column, k) for k in range(0, chunk, group) for column in range(0, width, per_line)]
-        for column, k in lines:
-            ahead.address(column, k).prefetch(locality=self.schedule.locality)
 
     def _fold(
         self, fold: Fold, sums: Accumulator, a: View, b: View, rows: _Span, columns: _Span
@@ -258,7 +238,7 @@ class _Walk:
 
             k = block * fold.depth
             sums.zero()
-            self._sum_over_k(sums, a.moved(k=k), b.moved(k=k), minimum(depth - k, fold.depth), columns.size)
+            self._sum_over_k(sums, a.moved(k=k), b.moved(k=k), minimum(depth - k, fold.depth))
             sums.read_rows(combine)
         return lambda sink: sums.read_rows(lambda row, column, _: sink(row, column, place(row, column).load(vector)))
 

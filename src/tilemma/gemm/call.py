@@ -1,13 +1,10 @@
 """Turn a recipe into the record that the driver runs: compile its routines and lay out its scratch memory."""
 
-from tilemma.codegen.copy import CACHE_LINE
 from tilemma.gemm.driver import BATCH_AXIS, CALL
 from tilemma.gemm.planner import PACKED_A_BYTES, Recipe
 from tilemma.gemm.routines import Storage, check_routine, finisher_routine, kernel_routine, packer_routine
 from tilemma.gemm.sizes import ceil_div, odd_lines, round_up
 from tilemma.runtime.team import SCRATCH_BYTES
-
-_LONGEST_BURST = 32
 
 
 def call_record(recipe: Recipe) -> bytes:
@@ -44,7 +41,7 @@ def call_record(recipe: Recipe) -> bytes:
     for name, matrix in (("a", problem.a), ("b", problem.b), ("out", problem.out), ("bias", problem.bias)):
         if matrix:
             fields[f"{name}_outer"], fields[f"{name}_k"] = matrix.outer, matrix.k
-    record = CALL.pack(**fields, **scratch_layout(recipe)[0], **_lookahead(recipe))
+    record = CALL.pack(**fields, **scratch_layout(recipe)[0])
     return record + b"".join(BATCH_AXIS.pack(**axis._asdict()) for axis in problem.batch)
 
 
@@ -75,19 +72,6 @@ def scratch_layout(recipe: Recipe) -> tuple[dict[str, int], int]:
     if used > SCRATCH_BYTES:
         raise MemoryError(f"a plan needs {used} bytes of scratch memory, and a thread has {SCRATCH_BYTES}")
     return fields, used
-
-
-def _lookahead(recipe: Recipe) -> dict[str, int]:
-    """The next block of B as runs of cache lines, and how many lines each tile must fetch to cover it."""
-    if not recipe.kernel.looks_ahead:
-        return {}
-    b, blocks, tile = recipe.problem.b, recipe.blocks, recipe.kernel.schedule.tile
-    by_rows = b.order == "lanes"
-    runs, length = (blocks.depth, blocks.columns) if by_rows else (blocks.columns, blocks.depth)
-    lines = ceil_div(length * b.element.size, CACHE_LINE) + 1  # a run seldom starts on a line
-    tiles = ceil_div(blocks.rows, tile.rows) * ceil_div(blocks.columns, tile.columns)
-    burst = min(ceil_div(lines, max(tiles // runs, 1)), _LONGEST_BURST)
-    return {"ahead_runs": runs, "ahead_lines": lines, "ahead_step": b.k if by_rows else b.outer, "ahead_burst": burst}
 
 
 def _depth_blocks(recipe: Recipe) -> int:

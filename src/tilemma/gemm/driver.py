@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 
-from tilemma.gemm.lookahead import aim, new_cursor
 from tilemma.ir import I64, PTR, VOID, Function, Module, Record, Value, Variable, minimum, select
 from tilemma.ir.record import Fields
 from tilemma.runtime import pool, team
@@ -26,7 +25,6 @@ CALL = Record(
     out_outer out_k   bias_outer bias_k
     packed_a packed_a_outer packed_a_k packed_a_strip packed_a_depth_block keeps_a
     packed_b packed_b_outer packed_b_k
-    ahead_runs ahead_lines ahead_step ahead_burst
     sums sums_outer sums_k sums_strip sums_in_out
     """
 )
@@ -59,7 +57,6 @@ class _Driver:
         self.context = _CONTEXT.at(self.member.context)
         self.call = CALL.at(self.context.pointer("call"))
         self._factors = self.context.pointer("factors")
-        self.cursor = new_cursor(self.function)
         self.held_a, self.held_b = _Memo(self.function, 2), _Memo(self.function, 3)
 
     def emit(self) -> None:
@@ -96,7 +93,7 @@ class _Driver:
             count = minimum(last - item.value, axis["extent"] - item.value % axis["extent"])
             leave_if(count.eq(0))
             a, b, out, bias = self._locate(item.value)
-            self._run("kernel", a, b, out, count, *[function.index(0)] * 3, self.cursor.address)
+            self._run("kernel", a, b, out, count, *[function.index(0)] * 3)
             with function.when(call["finish"].ne(0)), function.loop(0, count) as index:
                 result, offset, factors = out + index * axis["out"], bias + index * axis["bias"], self._factors
                 self._run("finish", result, result, offset, factors, call["rows"], call["columns"])
@@ -123,11 +120,8 @@ class _Driver:
             with function.when(call["pack_b"].ne(0)):
                 b_is_new = self.held_b.replace(b_block.value.cast(I64), columns, depth)
                 self._pack("pack_b", b_is_new, b_block, scratch + call["packed_b"], columns, depth)
-            is_last = depth_block.eq(call["depth_blocks"] - 1)
-            following = select(is_last, columns * call["b_outer"], (depth_block + 1) * call["b_depth_block"])
-            aim(self.cursor, call, b + following)
             packed_a = scratch + call["packed_a"] + depth_block * call["packed_a_depth_block"]
-            finishes = call["finish"].ne(0) & is_last
+            finishes = call["finish"].ne(0) & depth_block.eq(call["depth_blocks"] - 1)
             strip = function.variable(0)
             with function.loop(0, rows, call["strip_rows"]) as row:
                 height = minimum(rows - row, call["strip_rows"])
@@ -138,8 +132,7 @@ class _Driver:
                 out_strip = out + row * call["out_k"]
                 own_sums = scratch + call["sums"] + strip.value * call["sums_strip"]
                 sums = select(call["sums_in_out"].ne(0), out_strip, own_sums)
-                operands = (a_strip.value, b_block.value, sums)
-                self._run("kernel", *operands, height, columns, depth, depth_block, self.cursor.address)
+                self._run("kernel", a_strip.value, b_block.value, sums, height, columns, depth, depth_block)
                 with function.when(finishes):
                     bias_strip = bias + row * call["bias_k"]
                     self._run("finish", out_strip, sums, bias_strip, self._factors, height, columns)

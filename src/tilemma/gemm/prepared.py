@@ -19,7 +19,7 @@ from tilemma.gemm.sizes import ceil_div, odd_lines, round_up
 from tilemma.gemm.stored import Array, aligned_zeros
 from tilemma.gemm.problem import Matrix
 from tilemma.gemm.routines import Kernel, Packer, Storage, check_routine, kernel_routine, packer_routine, storage_of
-from tilemma.ir import I64, PTR, VOID, Module, Record, Value, minimum
+from tilemma.ir import I64, VOID, Module, Record, Value, minimum
 from tilemma.ir.record import Fields
 from tilemma.isa.base import InstructionSet
 from tilemma.runtime.compiler import Routine
@@ -177,7 +177,7 @@ def _runner() -> Callable[..., None]:
             a_block, rows = _packed_block(call, a_side, a_data, tile["m"], k, depth)
             b_block, columns = _packed_block(call, b_side, b_data, tile["n"], k, depth)
             adds = tile["adds"] | (k - tile["first"])
-            operands = (a_block, b_block, sums_data, rows, columns, depth, adds, function.constant(PTR, 0))
+            operands = (a_block, b_block, sums_data, rows, columns, depth, adds)
             function.call(call.pointer("kernel"), VOID, call.address, *operands)
 
     with function.either(call["threads"].eq(0)) as (short, long):

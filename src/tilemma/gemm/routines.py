@@ -2,7 +2,7 @@
 
 import ctypes
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from typing import Literal, NamedTuple
 
 from tilemma.codegen.copy import emit_copy
@@ -11,7 +11,6 @@ from tilemma.codegen.store import Activate, Add, EpilogueStep, Scale, emit_store
 from tilemma.codegen.view import Axis, View
 from tilemma.formats.elements import Element
 from tilemma.gemm.driver import BATCH_AXIS, CALL
-from tilemma.gemm.lookahead import CURSOR, emit_burst
 from tilemma.gemm.problem import Epilogue, Matrix, Order
 from tilemma.ir import F64, I64, PTR, VOID, Module, Value
 from tilemma.ir.record import Fields
@@ -68,7 +67,6 @@ class Kernel(NamedTuple):
     a: Storage
     b: Storage
     b_in_scratch: bool = False
-    looks_ahead: bool = False
     shape: tuple[int, int, int] | None = None  # if given, the kernel's `rows` counts the matrices of a stack
 
 
@@ -105,8 +103,8 @@ def run_packer(packer: Packer, source: Matrix, pitch: int, *arguments: int) -> N
 def kernel_routine(kernel: Kernel) -> Routine:
     step = kernel.schedule.step
     module, unit = Module(), step.unit
-    function = module.function("kernel", VOID, *[PTR] * 4, *[I64] * 4, PTR, attributes=unit.attributes)
-    record, a, b, sums, rows, columns, depth, depth_block, cursor = function.arguments
+    function = module.function("kernel", VOID, *[PTR] * 4, *[I64] * 4, attributes=unit.attributes)
+    record, a, b, sums, rows, columns, depth, depth_block = function.arguments
     call = CALL.at(record)
     product = Product(
         kernel.a.view(unit, a, call, "packed_a" if kernel.a.is_packed else "a"),
@@ -116,7 +114,6 @@ def kernel_routine(kernel: Kernel) -> Routine:
         columns,
         depth,
         add_to_d=depth_block.ne(0),
-        before_tile=partial(emit_burst, CURSOR.at(cursor), call) if kernel.looks_ahead else None,
     )
     if kernel.shape:
         _emit_stack(kernel.schedule, product, kernel.shape, BATCH_AXIS.at(record + CALL.nbytes))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from tilemma.codegen.copy import CACHE_LINE
 from tilemma.codegen.mma import Schedule
+from tilemma.formats.elements import FLOAT8, Element
 from tilemma.gemm.problem import Matrix, Problem
 from tilemma.gemm.routines import Kernel, Packer, Storage, storage_of
 from tilemma.gemm.sizes import even_share, power_of_two_below
@@ -15,8 +16,12 @@ from tilemma.isa.base import InstructionSet, Step, Tile
 from tilemma.runtime.cpu import Caches
 
 E = lambda n, d: int(os.environ.get(n, d))
-DEPTH_MULTIPLE = 64  # of every block of K, so that none ends inside a step, a stored group or a packer's vector
-_BLOCK_DEPTH_BYTES = 2048  # of each of A's rows: a tile's rows then fill under half of the first-level cache
+_DEPTH_MULTIPLE = 64  # of every block of K, so that none ends inside a step, a stored group or a packer's vector
+_LONG_DEPTH = 4096  # where B is read only once, K is blocked just to bound A's packed rows
+_ROWS_SWEPT = 8  # more than the first-level cache has ways halves the speed when B's stride is a power of two
+_FEW_ROWS, _MANY_COLUMNS = 24, 512
+_DECODING_ROWS = 192  # up to here, widening a packed B in registers for every strip beats repacking it
+_PAGE = 4096
 _STRIP_TILES = 8
 _TINY, _LARGE_STACK = 8, 256  # exact-size code is compiled only for at least this many matrices, this small
 
@@ -52,84 +57,86 @@ def oriented(problem: Problem, isa: InstructionSet) -> Problem:
 def choose(problem: Problem, isa: InstructionSet, caches: Caches) -> Method:
     a, b, rows = problem.a, problem.b, problem.rows
     lanewise = isa.step_for(a.element, b.element, problem.sums, lanewise=True)
-    if problem.items >= _LARGE_STACK and max(rows, problem.columns, problem.depth) <= _TINY and problem.sums_fit_out:
+    if problem.items >= _LARGE_STACK and max(problem[:3]) <= _TINY and problem.sums_fit_out:
         return _tiny_stack(problem, lanewise)
-    step = next(s for s in isa.steps_for(a.element, b.element, problem.sums) if s.pays_for(*problem[:3]))
-    is_few = rows <= E("FEW", 24) and not step.is_matrix_unit
+    step = next(each for each in isa.steps_for(a.element, b.element, problem.sums) if each.pays_for(*problem[:3]))
+    if step.is_matrix_unit:
+        return _blocked(problem, isa, step, caches)
     if b.is_packed:
-        if _can_read_panels(b, step) and is_few:
-            return _few_rows(problem, isa, step, caches)
+        if _has_panels_for(b, step) and rows <= E("FEW", _FEW_ROWS):
+            return _few_rows_packed(problem, isa, step, caches)
     elif b.order == "depth":
-        vector_depth = lanewise.lanes * lanewise.group
-        if is_few and problem.depth >= vector_depth * min(2 * rows, E("DOTK", 16)):
+        # Each sum ends in a reduction across the lanes, which must cost less than transposing B would.
+        if rows <= E("FEW", _FEW_ROWS) and problem.depth >= lanewise.lanes * lanewise.group * rows * E("DOTK", 2):
             return _dots(problem, isa, lanewise, caches)
-    elif b.order == "lanes" and not step.is_matrix_unit:
-        if _span(b, problem) <= E("SPAN", 2) * caches.l1:
-            if _is_ready(b, lanewise.b, lanewise) or rows <= lanewise.tile.rows:
-                return _small(problem, isa, lanewise, caches)
-        elif is_few:
+    elif b.order == "lanes":
+        is_one_strip = rows <= lanewise.tile.rows
+        if _stays_cached(b, problem.depth, caches) and (is_one_strip or _is_ready(b, lanewise.b, lanewise)):
+            return _small(problem, isa, lanewise, caches)
+        if rows <= E("FR", lanewise.tile.rows + 2):
             return _few_rows(problem, isa, lanewise, caches)
     return _blocked(problem, isa, step, caches)
 
 
 def _blocked(problem: Problem, isa: InstructionSet, step: Step, caches: Caches) -> Method:
     """A packed block of B fills half of the second-level cache, and strips of A sweep past it."""
-    most_depth = E("KCB", _BLOCK_DEPTH_BYTES) // step.a.size
-    depth = even_share(problem.depth, most_depth, DEPTH_MULTIPLE)
-    panels = Storage(step.b, "panels", step.tile.columns, step.group)
-    b = storage_of(problem.b)
-    pack_b = None if b == panels else Packer(isa.unit, "b", b, panels)
-    pack_a = _a_packer(problem, isa, step, most_depth, caches)
-    schedule = Schedule(step, step.tile, unroll=E("U", step.unroll), prefetch_result=bool(E("PFC", 1)), prefetch_a=bool(E("PFA", 1)),
-        prefetch_b=(0, E("PFB", 0)) if E("PFB", 0) else None, columns_outermost=bool(E("CO", 0)))
-    kernel = Kernel(schedule, pack_a.target if pack_a else storage_of(problem.a), panels, bool(pack_b), b.order in ('lanes', 'depth') and bool(E('LA', 1)))
-    most_columns = E("BB", caches.l2 // 2048) * 1024 // (depth * step.b.size)
-    return Method("blocked", kernel, pack_a, pack_b, depth, most_columns, E("ST", _STRIP_TILES) * step.tile.rows, E("BSO", 0))
+    b, panels, most_depth = problem.b, Storage(step.b, "panels", step.tile.columns, step.group), _most_depth(step)
+    # With few rows most of the time goes on reading B, which memory delivers fastest in long pieces.
+    is_wide = b.order == "lanes" and not b.is_packed and problem.columns * problem.depth * b.element.size > 8 * caches.l2
+    is_shallow = is_wide and problem.rows <= _FEW_ROWS
+    depth = _DEPTH_MULTIPLE if is_shallow else even_share(problem.depth, most_depth, _DEPTH_MULTIPLE)
+    is_cheap = problem.rows <= _DECODING_ROWS and not (b.element in FLOAT8 or step.is_matrix_unit)
+    in_place = _has_panels_for(b, step) and (b.element == step.b or is_cheap)
+    pack_b = None if in_place else Packer(isa.unit, "b", storage_of(b), panels)
+    if step.a_in_panels:
+        a_panels = Storage(step.a, "panels", step.tile.rows, step.group)
+        pack_a: Packer | None = Packer(isa.unit, "a", storage_of(problem.a), a_panels)
+    else:
+        pack_a = _a_packer(problem, isa, step, most_depth, caches)
+    schedule = Schedule(step, step.tile, unroll=step.unroll, prefetch_result=True, prefetch_a=True)
+    kernel = Kernel(schedule, _as_read(problem.a, pack_a), _as_read(b, pack_b), b_in_scratch=bool(pack_b))
+    most_columns = caches.l2 // 2 // (depth * step.b.size)
+    return Method("blocked", kernel, pack_a, pack_b, depth, most_columns, _STRIP_TILES * step.tile.rows, is_shallow)
 
 
 def _small(problem: Problem, isa: InstructionSet, step: Step, caches: Caches) -> Method:
     """B is read where it lies, since all of it stays in cache."""
-    most_depth = _BLOCK_DEPTH_BYTES // step.a.size
-    pack_a = _a_packer(problem, isa, step, most_depth, caches, in_panels=False)
+    most_depth = _most_depth(step)
+    pack_a = _a_packer(problem, isa, step, most_depth, caches)
     schedule = Schedule(step, _low_tile(problem.rows, step), unroll=min(step.unroll, E("U", 4)))
-    kernel = Kernel(schedule, pack_a.target if pack_a else storage_of(problem.a), storage_of(problem.b))
-    depth = even_share(problem.depth, most_depth, DEPTH_MULTIPLE)
+    kernel = Kernel(schedule, _as_read(problem.a, pack_a), storage_of(problem.b))
+    depth = even_share(problem.depth, most_depth, _DEPTH_MULTIPLE)
     return Method("small", kernel, pack_a, None, depth, caches.l1, _STRIP_TILES * step.tile.rows)
 
 
 def _few_rows(problem: Problem, isa: InstructionSet, step: Step, caches: Caches) -> Method:
-    """B is read once, in the order that it is stored, with the lanes along its rows or panels."""
-    b, tile = problem.b, _low_tile(problem.rows, step)
-    if b.is_packed:
-        most_depth = E("KCB", 8192) // step.a.size
-        depth = even_share(problem.depth, most_depth, DEPTH_MULTIPLE)
-        ahead = (E("PFN", 0) * tile.columns, E("PFB", 64))
-        most_columns = 4 * caches.l2 // (problem.depth * b.element.size + 1)
-    else:
-        # A few of B's rows at a time are swept from end to end, while the sums wait in cache.
-        most_depth, depth = DEPTH_MULTIPLE, E("KC", 16)
-        ahead = (E("PFN", 256) // b.element.size, E("PFB", 0))
-        most_columns = E("BB", caches.l2 // 4096) * 1024 // (max(problem.rows, 4) * step.sums.size)
-    pack_a = None if _is_ready(problem.a, step.a, step) else _rows_packer(problem, isa, step, most_depth)
-    schedule = Schedule(step, tile, columns_outermost=True, unroll=E("U", 2), prefetch_b=ahead if any(ahead) else None, locality=E('LOC', 2))
-    kernel = Kernel(schedule, pack_a.target if pack_a else storage_of(problem.a), storage_of(b))
-    return Method("few rows", kernel, pack_a, None, depth, most_columns, max(problem.rows, 1), problem.rows > 1 and not b.is_packed and E("SO", 1))
+    """B is read once: a few of its rows at a time are swept from end to end, while the sums wait in cache."""
+    pack_a = None if _is_ready(problem.a, step.a, step) else _rows_packer(problem, isa, step, _DEPTH_MULTIPLE)
+    schedule = Schedule(step, _low_tile(problem.rows, step), columns_outermost=True, unroll=2)
+    kernel = Kernel(schedule, _as_read(problem.a, pack_a), storage_of(problem.b))
+    most_columns = caches.l2 // 4 // (max(problem.rows, 4) * step.sums.size)
+    return Method("few rows", kernel, pack_a, None, _ROWS_SWEPT, most_columns, max(problem.rows, 1), problem.rows > 1)
+
+
+def _few_rows_packed(problem: Problem, isa: InstructionSet, step: Step, caches: Caches) -> Method:
+    """B is read once, a panel at a time, and decoded in registers."""
+    depth = even_share(problem.depth, _LONG_DEPTH, _DEPTH_MULTIPLE)
+    pack_a = None if _is_ready(problem.a, step.a, step) else _rows_packer(problem, isa, step, _LONG_DEPTH)
+    schedule = Schedule(step, _low_tile(problem.rows, step), columns_outermost=True, unroll=2)
+    kernel = Kernel(schedule, _as_read(problem.a, pack_a), storage_of(problem.b))
+    return Method("few rows", kernel, pack_a, None, depth, _streamed_columns(problem, caches), max(problem.rows, 1))
 
 
 def _dots(problem: Problem, isa: InstructionSet, step: Step, caches: Caches) -> Method:
     """B is read once, a few columns at a time, with the lanes along K."""
     rows = 1 if problem.rows == 1 else E("TR", 3)
     tile = Tile(rows, E("TC", power_of_two_below(min((step.unit.registers - rows - 1) // rows, 8))))
-    most_depth = E("KCB", 16384) // step.a.size
-    depth = even_share(problem.depth, most_depth, DEPTH_MULTIPLE)
+    depth = even_share(problem.depth, _LONG_DEPTH, _DEPTH_MULTIPLE)
     is_ready = problem.a.order == "depth" and problem.a.element == step.a
-    pack_a = None if is_ready else _rows_packer(problem, isa, step, most_depth)
-    unroll = max(CACHE_LINE // (step.lanes * step.group * problem.b.element.size), 1)
-    ahead = (E("PFN", 1) * tile.columns, E("PFB", 0))
-    schedule = Schedule(step, tile, "k", columns_outermost=True, unroll=min(unroll, 4), prefetch_b=ahead if any(ahead) else None, locality=E('LOC', 2))
-    kernel = Kernel(schedule, pack_a.target if pack_a else storage_of(problem.a), storage_of(problem.b))
-    most_columns = 4 * caches.l2 // (depth * problem.b.element.size)
-    return Method("dot products", kernel, pack_a, None, depth, most_columns, max(problem.rows, 1))
+    pack_a = None if is_ready else _rows_packer(problem, isa, step, _LONG_DEPTH)
+    schedule = Schedule(step, tile, "k", columns_outermost=True, unroll=2)
+    kernel = Kernel(schedule, _as_read(problem.a, pack_a), storage_of(problem.b))
+    return Method("dot products", kernel, pack_a, None, depth, _streamed_columns(problem, caches), max(problem.rows, 1))
 
 
 def _tiny_stack(problem: Problem, step: Step) -> Method:
@@ -139,7 +146,7 @@ def _tiny_stack(problem: Problem, step: Step) -> Method:
     tile = Tile(even_share(rows, step.tile.rows, 1), max(vectors, 1) * step.lanes)
     schedule = Schedule(step, tile, unroll=max(depth // step.group, 1))
     kernel = Kernel(schedule, storage_of(problem.a), storage_of(problem.b), shape=(rows, columns, depth))
-    return Method("tiny stack", kernel, None, None, DEPTH_MULTIPLE, DEPTH_MULTIPLE, _TINY)
+    return Method("tiny stack", kernel, None, None, _DEPTH_MULTIPLE, _DEPTH_MULTIPLE, _TINY)
 
 
 def _low_tile(rows: int, step: Step) -> Tile:
@@ -150,29 +157,42 @@ def _low_tile(rows: int, step: Step) -> Tile:
     return Tile(rows, widening * step.tile.columns)
 
 
-def _span(matrix: Matrix, problem: Problem) -> int:
-    """The bytes that a walk along K passes over. While they are few, no two of its lines evict each other."""
-    return problem.depth * abs(matrix.k)
+def _most_depth(step: Step) -> int:
+    """Deep enough that loading and storing the sums costs under 2%."""
+    return 512 * min(step.group, 4)
 
 
-def _is_ready(matrix: Matrix, element: object, step: Step) -> bool:
+def _streamed_columns(problem: Problem, caches: Caches) -> int:
+    """A task's worth of a B that is read only once."""
+    return 4 * caches.l2 // (problem.depth * problem.b.element.size + 1)
+
+
+def _stays_cached(matrix: Matrix, depth: int, caches: Caches) -> bool:
+    """Whether a walk along K passes over so few bytes that its lines do not evict each other."""
+    return depth * abs(matrix.k) <= E("SPAN", 2) * caches.l1
+
+
+def _has_panels_for(b: Matrix, step: Step) -> bool:
+    return (b.panel, b.group) == (step.tile.columns, step.group)
+
+
+def _as_read(matrix: Matrix, packer: Packer | None) -> Storage:
+    return packer.target if packer else storage_of(matrix)
+
+
+def _is_ready(matrix: Matrix, element: Element, step: Step) -> bool:
     """Whether the step can load this operand with no decoding or interleaving."""
     return matrix.element == element and (step.group == 1 or matrix.order == "depth")
 
 
-def _can_read_panels(b: Matrix, step: Step) -> bool:
-    return (b.panel, b.group) == (step.tile.columns, step.group)
-
-
-def _a_packer(
-    problem: Problem, isa: InstructionSet, step: Step, depth: int, caches: Caches, *, in_panels: bool = True
-) -> Packer | None:
+def _a_packer(problem: Problem, isa: InstructionSet, step: Step, depth: int, caches: Caches) -> Packer | None:
     a = problem.a
-    if step.a_in_panels and in_panels:
-        return Packer(isa.unit, "a", storage_of(a), Storage(step.a, "panels", step.tile.rows, step.group))
-    if _is_ready(a, step.a, step) and (a.order == "depth" or _span(a, problem) <= E("ASPAN", 2) * caches.l1) and E("DIRECT", 1):
-        return None
-    return _rows_packer(problem, isa, step, depth)
+    if a.order == "depth":
+        # Rows whole pages apart share their cache sets, which costs 3%: more than packing them once for many columns.
+        is_worth_packing = a.outer % _PAGE == 0 and problem.rows > _FEW_ROWS and problem.columns >= _MANY_COLUMNS
+    else:
+        is_worth_packing = not _stays_cached(a, problem.depth * 2 // E("AS", 2), caches)
+    return _rows_packer(problem, isa, step, depth) if is_worth_packing or not _is_ready(a, step.a, step) else None
 
 
 def _rows_packer(problem: Problem, isa: InstructionSet, step: Step, depth: int) -> Packer:
