@@ -3,7 +3,6 @@
 All of them run the same driver and emitters, and differ in what is packed, how the lanes run and how K is blocked.
 """
 
-import os
 from typing import NamedTuple
 
 from tilemma.codegen.copy import CACHE_LINE
@@ -15,7 +14,6 @@ from tilemma.gemm.sizes import even_share, power_of_two_below
 from tilemma.isa.base import InstructionSet, Step, Tile
 from tilemma.runtime.cpu import Caches
 
-E = lambda n, d: int(os.environ.get(n, d))
 _DEPTH_MULTIPLE = 64  # of every block of K, so that none ends inside a step, a stored group or a packer's vector
 _LONG_DEPTH = 4096  # where B is read only once, K is blocked just to bound A's packed rows
 _ROWS_SWEPT = 8  # more than the first-level cache has ways halves the speed when B's stride is a power of two
@@ -63,17 +61,17 @@ def choose(problem: Problem, isa: InstructionSet, caches: Caches) -> Method:
     if step.is_matrix_unit:
         return _blocked(problem, isa, step, caches)
     if b.is_packed:
-        if _has_panels_for(b, step) and rows <= E("FEW", _FEW_ROWS):
+        if _has_panels_for(b, step) and rows <= _FEW_ROWS:
             return _few_rows_packed(problem, isa, step, caches)
     elif b.order == "depth":
         # Each sum ends in a reduction across the lanes, which must cost less than transposing B would.
-        if rows <= E("FEW", _FEW_ROWS) and problem.depth >= lanewise.lanes * lanewise.group * rows * E("DOTK", 2):
+        if rows <= _FEW_ROWS and problem.depth >= lanewise.lanes * lanewise.group * rows * 2:
             return _dots(problem, isa, lanewise, caches)
     elif b.order == "lanes":
         is_one_strip = rows <= lanewise.tile.rows
         if _stays_cached(b, problem.depth, caches) and (is_one_strip or _is_ready(b, lanewise.b, lanewise)):
             return _small(problem, isa, lanewise, caches)
-        if rows <= E("FR", lanewise.tile.rows + 2):
+        if rows <= lanewise.tile.rows + 2:
             return _few_rows(problem, isa, lanewise, caches)
     return _blocked(problem, isa, step, caches)
 
@@ -103,7 +101,7 @@ def _small(problem: Problem, isa: InstructionSet, step: Step, caches: Caches) ->
     """B is read where it lies, since all of it stays in cache."""
     most_depth = _most_depth(step)
     pack_a = _a_packer(problem, isa, step, most_depth, caches)
-    schedule = Schedule(step, _low_tile(problem.rows, step), unroll=min(step.unroll, E("U", 4)))
+    schedule = Schedule(step, _low_tile(problem.rows, step), unroll=min(step.unroll, 4))
     kernel = Kernel(schedule, _as_read(problem.a, pack_a), storage_of(problem.b))
     depth = even_share(problem.depth, most_depth, _DEPTH_MULTIPLE)
     return Method("small", kernel, pack_a, None, depth, caches.l1, _STRIP_TILES * step.tile.rows)
@@ -129,8 +127,8 @@ def _few_rows_packed(problem: Problem, isa: InstructionSet, step: Step, caches: 
 
 def _dots(problem: Problem, isa: InstructionSet, step: Step, caches: Caches) -> Method:
     """B is read once, a few columns at a time, with the lanes along K."""
-    rows = 1 if problem.rows == 1 else E("TR", 3)
-    tile = Tile(rows, E("TC", power_of_two_below(min((step.unit.registers - rows - 1) // rows, 8))))
+    rows = 1 if problem.rows == 1 else 3
+    tile = Tile(rows, power_of_two_below(min((step.unit.registers - rows - 1) // rows, 8)))
     depth = even_share(problem.depth, _LONG_DEPTH, _DEPTH_MULTIPLE)
     is_ready = problem.a.order == "depth" and problem.a.element == step.a
     pack_a = None if is_ready else _rows_packer(problem, isa, step, _LONG_DEPTH)
@@ -153,7 +151,7 @@ def _low_tile(rows: int, step: Step) -> Tile:
     """One or two rows need a wider tile, for enough sums to hide the instruction's latency."""
     if not 1 <= rows <= 2:
         return step.tile
-    widening = power_of_two_below(max(E("LV", 8) * step.lanes // (rows * step.tile.columns), 1))
+    widening = power_of_two_below(max(8 * step.lanes // (rows * step.tile.columns), 1))
     return Tile(rows, widening * step.tile.columns)
 
 
@@ -169,7 +167,7 @@ def _streamed_columns(problem: Problem, caches: Caches) -> int:
 
 def _stays_cached(matrix: Matrix, depth: int, caches: Caches) -> bool:
     """Whether a walk along K passes over so few bytes that its lines do not evict each other."""
-    return depth * abs(matrix.k) <= E("SPAN", 2) * caches.l1
+    return depth * abs(matrix.k) <= 2 * caches.l1
 
 
 def _has_panels_for(b: Matrix, step: Step) -> bool:
@@ -191,7 +189,7 @@ def _a_packer(problem: Problem, isa: InstructionSet, step: Step, depth: int, cac
         # Rows whole pages apart share their cache sets, which costs 3%: more than packing them once for many columns.
         is_worth_packing = a.outer % _PAGE == 0 and problem.rows > _FEW_ROWS and problem.columns >= _MANY_COLUMNS
     else:
-        is_worth_packing = not _stays_cached(a, problem.depth * 2 // E("AS", 2), caches)
+        is_worth_packing = not _stays_cached(a, problem.depth, caches)
     return _rows_packer(problem, isa, step, depth) if is_worth_packing or not _is_ready(a, step.a, step) else None
 
 
