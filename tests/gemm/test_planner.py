@@ -79,7 +79,9 @@ def test_the_strategy_follows_shape_and_strides(product, strategy, packs):
 
 
 def test_blocks_follow_the_cache():
-    widths = [plan(problem(4096, 4096, 4096), AVX2, Caches(32 << 10, l2, 0), 1).blocks.columns for l2 in (1 << 19, 1 << 21)]
+    widths = [
+        plan(problem(4096, 4096, 4096), AVX2, Caches(32 << 10, l2, 0), 1).blocks.columns for l2 in (1 << 19, 1 << 21)
+    ]
     assert widths[1] == pytest.approx(4 * widths[0], rel=0.15)
 
 

@@ -80,7 +80,9 @@ def _blocked(problem: Problem, isa: InstructionSet, step: Step, caches: Caches) 
     """A packed block of B fills half of the second-level cache, and strips of A sweep past it."""
     b, panels, most_depth = problem.b, Storage(step.b, "panels", step.tile.columns, step.group), _most_depth(step)
     # With few rows most of the time goes on reading B, which memory delivers fastest in long pieces.
-    is_wide = b.order == "lanes" and not b.is_packed and problem.columns * problem.depth * b.element.size > 8 * caches.l2
+    is_wide = (
+        b.order == "lanes" and not b.is_packed and problem.columns * problem.depth * b.element.size > 8 * caches.l2
+    )
     is_shallow = is_wide and problem.rows <= _FEW_ROWS
     depth = _DEPTH_MULTIPLE if is_shallow else even_share(problem.depth, most_depth, _DEPTH_MULTIPLE)
     is_cheap = problem.rows <= _DECODING_ROWS and not (b.element in FLOAT8 or step.is_matrix_unit)
