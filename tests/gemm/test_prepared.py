@@ -45,7 +45,7 @@ def test_any_window_in_any_order(isa, dtype, element, shape, block, transposed, 
     stored = [guarded(x.T, side).T if transposed else guarded(x, side) for x in (a, b)]
     sums = Sums(element, height, width)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(prepared, "_aligned", lambda nbytes: guarded(np.full(nbytes, 0xFF, np.uint8), side))
+        patch.setattr(prepared, "aligned_zeros", lambda nbytes: guarded(np.full(nbytes, 0xFF, np.uint8), side))
         product = PreparedProduct(current_isa(), *map(operand, stored), shape, sums, deep)
     for _ in range(6):
         m, n, first = rng.integers([-(-rows // height), -(-columns // width), product.depth_blocks]).tolist()

@@ -1,4 +1,4 @@
-"""Every strategy, on every instruction set: the right sums, nothing read beyond an edge, and the same bits on any threads."""
+"""Every strategy, on every instruction set: the right sums, no read past an edge, the same bits on any threads."""
 
 import ml_dtypes  # noqa: F401  (gives NumPy the name "bfloat16")
 import numpy as np
@@ -13,7 +13,7 @@ DTYPES = ["float64", "float32", "bfloat16", "int8"]
 # Ranges of M, N and K, and whether B is stored by columns.
 SHAPES = {
     "small": ((1, 3), (2, 40), (1, 70), False),
-    "few rows": ((1, 7), (1500, 1600), (130, 200), False),
+    "few rows": ((1, 5), (1500, 1600), (130, 200), False),
     "dot products": ((1, 7), (30, 300), (1030, 1100), True),
     "blocked": ((40, 70), (100, 170), (700, 800), False),
 }

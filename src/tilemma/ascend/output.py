@@ -14,9 +14,9 @@ from tilemma.ascend.scales import scale_table
 from tilemma.ascend.walk import Visit
 from tilemma.codegen.store import Combination
 from tilemma.formats.elements import FLOAT16, FLOAT32, FLOAT64, INT8, INT32, Element, element_of
-from tilemma.gemm.operands import Array
 from tilemma.gemm.prepared import Sums
 from tilemma.gemm.sizes import round_up
+from tilemma.gemm.stored import Array
 from tilemma.gemm.transfer import Transfer, transfer_routine, window
 from tilemma.isa.base import VectorUnit
 
