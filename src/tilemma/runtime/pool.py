@@ -64,9 +64,11 @@ class _Pool:
             worker = self.address + team.WORKER_BYTES * (started.value + 1)
             # A forked child keeps the scratch memory of its parent's workers.
             arena = _word(worker + team.WORKER.offsets["arena"]).value or _forever(team.ARENA_BYTES, _HUGE_PAGE)
-            ctypes.memmove(worker, team.WORKER.pack(arena=arena, lock=_held_lock()), team.WORKER.nbytes)
-            if start(team.worker_routine().address, worker) == -1:
+            ctypes.memmove(worker, team.WORKER.pack(arena=arena, lock=_held_lock(), avoided=-1), team.WORKER.nbytes)
+            thread = start(team.worker_routine().address, worker)
+            if thread == -1:
                 break  # the system allows no more threads; those there are take the others' tasks
+            _word(worker + team.WORKER.offsets["thread"]).value = thread
             started.value += 1
         self.field("provided").value = max(count, self.field("provided").value)
 

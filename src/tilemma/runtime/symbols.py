@@ -15,7 +15,8 @@ PYTHON_SYMBOLS = (
     "PyThread_release_lock",
     "Py_IncRef",
 )
-C_SYMBOLS = ("fma",)
+STEERS_WORKERS = sys.platform == "linux"
+C_SYMBOLS = ("fma", *("sched_getcpu", "sched_getaffinity", "pthread_setaffinity_np") * STEERS_WORKERS)
 
 
 def supply_symbols(llvm: Any) -> None:

@@ -11,7 +11,9 @@ from functools import cache
 
 from tilemma.ir import I32, I64, PTR, VOID, Function, Index, Module, Record, Value, select
 from tilemma.ir.record import Fields
+from tilemma.runtime import steering
 from tilemma.runtime.compiler import HOST_ARCHITECTURE, Routine
+from tilemma.runtime.symbols import STEERS_WORKERS
 from tilemma.runtime.threads import MAX_THREADS
 
 SCRATCH_BYTES = 24 << 20
@@ -24,11 +26,13 @@ _JOB_BYTES = WORKER_BYTES * (MAX_THREADS + 32)  # the job, then each thread's ne
 ARENA_BYTES = _JOB_BYTES + SCRATCH_BYTES
 
 POOL = Record("workers provided free_arenas nap_lock")
-WORKER = Record("mailbox sleeping lock arena")  # the mailbox holds 0, an offered job, or an accepted job plus 1
-JOB = Record("next_arena work context tasks threads joined cancelled float_mode thread_state")
+WORKER = Record(
+    "mailbox sleeping lock arena thread avoided"
+)  # the mailbox holds 0, an offered job, or an accepted job plus 1
+JOB = Record("next_arena work context tasks threads joined cancelled float_mode thread_state beats")
 
 _IDLE_SPINS = 4000  # about 100 µs: long enough to bridge the Python between two products
-_WAIT_SPINS = 16000
+_WAIT_SPINS = 8000
 _NAP_MICROSECONDS = 30
 _NAPS_BETWEEN_SIGNAL_CHECKS = 512
 _COST_BETWEEN_SIGNAL_CHECKS = 1 << 31  # multiply-adds: some 50 ms
@@ -43,6 +47,7 @@ class Member:
         self._job = JOB.at(job)
         self._cost = self.function.variable(0)
         self.context = self._job.pointer("context")
+        self._beats = JOB.at(arena).place("beats")  # shows a waiting caller that this thread is running
         self.scratch = arena + _JOB_BYTES
 
     @contextmanager
@@ -61,6 +66,7 @@ class Member:
         """Count work done, in multiply-adds or their worth, and return if a signal handler has raised."""
         function = self.function
         self._cost.value = spent = self._cost.value + cost
+        self._beats.store(spent)
         with function.when(spent > _COST_BETWEEN_SIGNAL_CHECKS):
             self._cost.value = function.index(0)
             with function.when(self._slot.eq(0)):
@@ -184,6 +190,8 @@ def _offer(pool: Fields, job: Fields, helpers: Value) -> Value:
         visited.value = visited.value + 1
         with function.when(worker.place("mailbox").compare_and_swap(0, job.address.cast(I64))):
             missing.value = missing.value - 1
+            if STEERS_WORKERS:
+                steering.keep_away(worker, helpers)
             with function.when(worker.place("sleeping").atomic_update("xchg", 0).ne(0)):
                 function.call("PyThread_release_lock", VOID, worker.pointer("lock"))
     return visited.value
@@ -193,14 +201,22 @@ def _await_workers(pool: Fields, job: Fields, visited: Value) -> None:
     function, offer = job.address.function, job.address.cast(I64)
     with function.loop(0, visited) as index:
         _worker(pool, index).place("mailbox").compare_and_swap(offer, 0)
-    rounds = function.variable(0)
-    with function.loop(0, visited) as index, function.forever() as leave_if:
-        leave_if(_worker(pool, index).place("mailbox").atomic_load().ne(offer + 1))
-        _relax(function)
-        rounds.value = rounds.value + 1
-        with function.when(rounds.value > _WAIT_SPINS):
-            # The worker may be waiting for this very core. Nobody ever releases this lock.
-            no = function.constant(I32, 0)
-            function.call("PyThread_acquire_lock_timed", I32, pool.pointer("nap_lock"), _NAP_MICROSECONDS, no)
-            with function.when((rounds.value % _NAPS_BETWEEN_SIGNAL_CHECKS).eq(0)):
-                _check_signals(job)
+    with function.loop(0, visited) as index:
+        worker = _worker(pool, index)
+        beats = JOB.at(worker.pointer("arena")).place("beats")
+        rounds, seen = function.variable(0), function.variable(-1)
+        with function.forever() as leave_if:
+            leave_if(worker.place("mailbox").atomic_load().ne(offer + 1))
+            with function.when(rounds.value.eq(0)):
+                seen.value = beats.atomic_load()
+            _relax(function)
+            rounds.value = rounds.value + 1
+            if STEERS_WORKERS:
+                with function.when(rounds.value.eq(_WAIT_SPINS) & beats.atomic_load().eq(seen.value)):
+                    steering.pull_over(worker)
+            with function.when(rounds.value >= _WAIT_SPINS):
+                # The worker may be waiting for this very core. Nobody ever releases this lock.
+                no = function.constant(I32, 0)
+                function.call("PyThread_acquire_lock_timed", I32, pool.pointer("nap_lock"), _NAP_MICROSECONDS, no)
+                with function.when((rounds.value % _NAPS_BETWEEN_SIGNAL_CHECKS).eq(0)):
+                    _check_signals(job)
