@@ -169,7 +169,8 @@ def _streamed_columns(problem: Problem, caches: Caches) -> int:
 
 def _stays_cached(matrix: Matrix, depth: int, caches: Caches) -> bool:
     """Whether a walk along K passes over so few bytes that its lines do not evict each other."""
-    return depth * abs(matrix.k) <= 2 * caches.l1
+    is_like_a_panel = abs(matrix.k) <= 2 * CACHE_LINE
+    return depth * abs(matrix.k) <= caches.l1 * (2 if is_like_a_panel else 1.25)
 
 
 def _has_panels_for(b: Matrix, step: Step) -> bool:
