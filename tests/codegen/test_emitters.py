@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import sys
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -223,14 +224,14 @@ def test_fold_sees_each_block_at_its_place(isa, name, lanes):
     program, total = Program(step.unit), ELEMENTS["float32" if element.is_float else "int64"]
     scalar = register_type(total)
 
-    def combine(so_far, sums, row, column, block):
-        columns = program.function.vector(I64, range(sums.type.lanes)) + column
-        return so_far + sums.cast(scalar) * (columns + (row + 3 * block)).cast(scalar)
+    def combine(block, so_far, sums, row, column):
+        columns = program.function.vector(I64, range(sums.type.lanes)) + (block.column + column)
+        return so_far + sums.cast(scalar) * (columns + (block.row + row + 3 * block.number)).cast(scalar)
 
     views = program.view(element), program.view(element, layout), program.view(total, "outer")
     extents = [program.word() for _ in range(3)]
     schedule = Schedule(step, Tile(2, 2 * step.lanes if lanes == "n" else 2), lanes)
-    emit_mma(schedule, Product(*views, *extents, fold=Fold(16, total, combine)))
+    emit_mma(schedule, Product(*views, *extents, fold=Fold(16, total, lambda block: partial(combine, block))))
     for m, n, k in SHAPES:
         a, b, d = matrix(element, m, k), matrix(element, n, k, layout), matrix(total, n, m, "outer")
         program(a, b, d, m, n, k)
@@ -244,7 +245,7 @@ def test_fold_sees_each_block_at_its_place(isa, name, lanes):
 def test_fold_stops_at_its_block_in_padded_operands(isa, depth):
     step, program = step_of(isa, "float32"), Program(isa.unit)
     a, b = (replace(program.view(FLOAT32), padded=True) for _ in "ab")
-    fold = Fold(depth, FLOAT32, lambda total, sums, *_: total + sums)
+    fold = Fold(depth, FLOAT32, lambda _: lambda total, sums, *_: total + sums)
     emit_mma(Schedule(step, Tile(2, 2), "k"), Product(a, b, program.view(FLOAT32, "outer"), 2, 3, 32, fold=fold))
     a, b, d = matrix(FLOAT32, 2, 48), matrix(FLOAT32, 3, 48), matrix(FLOAT32, 3, 2, "outer")
     a[:, 32:] = b[:, 32:] = 0

@@ -10,7 +10,8 @@ import pytest
 from tilemma.cli.asm import large_product
 from tilemma.formats.elements import ELEMENTS, FLOAT32
 from tilemma.gemm.problem import Epilogue
-from tilemma.gemm.routines import Finisher, Storage, finisher_routine, kernel_routine, packer_routine
+from tilemma.gemm.routines import Finisher, finisher_routine, kernel_routine, packer_routine
+from tilemma.gemm.storage import Storage
 from tilemma.ir import F32, Module
 from tilemma.isa.generic import generic_for
 from tilemma.isa.registry import INSTRUCTION_SETS

@@ -15,10 +15,11 @@ from typing import Literal, NamedTuple
 
 from tilemma.codegen.copy import CACHE_LINE
 from tilemma.codegen.dot import DotGrid, sum_lanes
+from tilemma.codegen.records import RecordView
 from tilemma.codegen.view import View
 from tilemma.formats.elements import Element
 from tilemma.ir import Function, Index, Value, Variable, minimum, select
-from tilemma.isa.base import Accumulator, Step, Tile, register_type
+from tilemma.isa.base import Accumulator, Operand, RowSink, Step, Tile, register_type
 
 
 class Schedule(NamedTuple):
@@ -33,16 +34,33 @@ class Schedule(NamedTuple):
     prefetch_a: bool = False  # each tile of a strip fetches one row of the next strip
 
 
+class Block(NamedTuple):
+    """One register tile at one block of K, with the operands standing there."""
+
+    a: View
+    b: View | RecordView
+    number: Value
+    row: Index
+    column: Index
+    width: int
+
+
+Combine = Callable[[Value, Value, Index, int], Value]
+"""(total, sums, row, column) -> the new total of one vector of the tile."""
+
+
 @dataclass(frozen=True)
 class Fold:
     """Hand over the sums of every `depth` k and start afresh: Partial Output, and with a scale, block scaling.
 
-    `combine(total, sums, row, column, block)` gives the new total of one vector of a row; totals start at zero.
+    Totals start at zero. With no `combiner` the sums run on, and only the operands' loaders see the blocks.
     """
 
     depth: Index
     total: Element
-    combine: Callable[[Value, Value, Index, Index, Value], Value]
+    combiner: Callable[[Block], Combine] | None
+    start: Callable[[Block, Index], Value] | None = None  # a row's first sums, in place of zeros and B's zero point
+    is_whole: bool = False  # whether every block is complete, and a whole number of the operands' periods
 
 
 @dataclass(frozen=True)
@@ -50,7 +68,7 @@ class Product:
     """`a` is addressed (row, k), `b` (column, k), and `c` and `d` (column, row)."""
 
     a: View
-    b: View
+    b: View | RecordView  # records need a fold
     d: View
     rows: Index
     columns: Index
@@ -79,9 +97,10 @@ class _Walk:
         self.function = product.d.base.function
         self.along_k = schedule.lanes == "k"
         self.step_depth = self.step.group * (self.step.lanes if self.along_k else 1)
-        self.chunk = lcm(self.step_depth, product.a.k.group, product.b.k.group)
-        self.row_terms = self.function.allocate(f"[{schedule.tile.rows} x i32]") if self.step.b.zero_point else None
-        assert not (product.fold and (product.c or self.row_terms is not None))
+        self.chunk = lcm(self.step_depth, product.a.period, product.b.period)
+        corrects = self.step.b.zero_point and not product.fold
+        self.row_terms = self.function.allocate(f"[{schedule.tile.rows} x i32]") if corrects else None
+        assert not product.fold or not (product.c or (self.step.b.zero_point and not product.fold.start))
 
     def emit(self) -> None:
         if self.schedule.columns_outermost and self.row_terms is None:
@@ -164,6 +183,7 @@ class _Walk:
         if product.fold:
             read_rows = self._fold(product.fold, sums, a, b, rows, columns)
         else:
+            assert isinstance(b, View)
             if product.c is None:
                 sums.zero()
             else:
@@ -199,9 +219,7 @@ class _Walk:
             count = depth // chunk
             with _repeat(self.function, count, 1) as indices:
                 for index in indices:
-                    a_here, b_here = a.advanced(index, chunk), b.advanced(index, chunk)
-                    for k in range(0, chunk, self.step_depth):
-                        sums.step(a_here, b_here, k)
+                    self._steps(sums, a.advanced(index, chunk), b.advanced(index, chunk), chunk)
                     if next_row and chunk == self.chunk * unroll:
                         next_row.advanced(index, chunk).base.prefetch(locality=2)
             a, b, depth = a.advanced(count, chunk), b.advanced(count, chunk), depth % chunk
@@ -213,14 +231,12 @@ class _Walk:
                     sums.step(a.bounded(k=depth), b.bounded(k=depth), k)
 
     def _fold(
-        self, fold: Fold, sums: Accumulator, a: View, b: View, rows: _Span, columns: _Span
-    ) -> Callable[[Callable[[Index, int, Value], None]], None]:
+        self, fold: Fold, sums: Accumulator, a: View, b: View | RecordView, rows: _Span, columns: _Span
+    ) -> Callable[[RowSink], None]:
         """Run the K loop a block at a time, and give the way to read the totals."""
         function, depth = self.function, self.product.depth
         lanes = columns.size if self.along_k else self.step.lanes
         vector = register_type(fold.total).vector(lanes)
-        if not isinstance(fold.depth, int) or fold.depth % self.step_depth:
-            a, b = replace(a, padded=False), replace(b, padded=False)  # the next block follows, not zeros
         # Rows named by constants leave this in registers; a matrix unit's run-time rows leave it on the stack.
         totals = function.allocate(f"[{rows.size * columns.size // lanes} x {vector}]", alignment=16)
 
@@ -230,17 +246,37 @@ class _Walk:
         for row in range(rows.size):
             for column in range(0, columns.size, lanes):
                 place(row, column).store(function.constant(vector, 0))
-        with function.loop(0, (depth + fold.depth - 1) // fold.depth) as block:
-
-            def combine(row: Index, column: int, part: Value) -> None:
-                total = place(row, column).load(vector)
-                place(row, column).store(fold.combine(total, part, rows.start + row, columns.start + column, block))
-
-            k = block * fold.depth
+        if fold.combiner is None:
             sums.zero()
-            self._sum_over_k(sums, a.moved(k=k), b.moved(k=k), minimum(depth - k, fold.depth))
-            sums.read_rows(combine)
+        with function.loop(0, (depth + fold.depth - 1) // fold.depth) as number:
+            here = a.at_block(number, fold.depth), b.at_block(number, fold.depth)
+            block = Block(*here, number, rows.start, columns.start, columns.size)
+            if start := fold.start:
+                sums.load(lambda row, _: start(block, row))
+            elif fold.combiner:
+                sums.zero()
+            self._sum_over_block(fold, sums, block)
+            if fold.combiner:
+                combine = fold.combiner(block)
+                sums.read_rows(lambda r, c, part: place(r, c).store(combine(place(r, c).load(vector), part, r, c)))
+        if fold.combiner is None:
+            return sums.read_rows
         return lambda sink: sums.read_rows(lambda row, column, _: sink(row, column, place(row, column).load(vector)))
+
+    def _sum_over_block(self, fold: Fold, sums: Accumulator, block: Block) -> None:
+        a, b = block.a, block.b
+        if fold.is_whole:
+            with _repeat(self.function, fold.depth // self.chunk, 1) as indices:
+                for index in indices:
+                    self._steps(sums, a.advanced(index, self.chunk), b.advanced(index, self.chunk), self.chunk)
+            return
+        assert isinstance(b, View)
+        depth = minimum(self.product.depth - block.number * fold.depth, fold.depth)
+        self._sum_over_k(sums, replace(a, padded=False), replace(b, padded=False), depth)  # no zeros follow a block
+
+    def _steps(self, sums: Accumulator, a: Operand, b: Operand, depth: int) -> None:
+        for k in range(0, depth, self.step_depth):
+            sums.step(a, b, k)
 
     def _sum_rows(self, terms: Value, rows: _Span) -> None:
         """B's zero point adds that many times a row's sum of A to each of the row's results."""

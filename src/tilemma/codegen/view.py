@@ -83,6 +83,14 @@ class View:
         """Moved by `count` times `k`, a whole number of groups; loops use it because it needs no division."""
         return replace(self, base=self.base + count * self.k.offset(k), k=self.k.after(count * k))
 
+    def at_block(self, index: Index, depth: Index) -> View:
+        return self.moved(k=index * depth)
+
+    @property
+    def period(self) -> int:
+        """The k after which the layout repeats."""
+        return self.k.group
+
     def bounded(self, outer: Index | None = None, k: Index | None = None) -> View:
         """The same matrix, ending after so many positions."""
         if self.padded:

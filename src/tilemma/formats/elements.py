@@ -26,6 +26,7 @@ class Element(NamedTuple):
     encoding: Encoding | None = None
     zero_point: int = 0  # the value is the stored integer minus this
     swapped: bool = False  # stored in the other byte order
+    used_bits: int = 0  # if not 0, the rest are known to be zero
 
     @property
     def size(self) -> int:
@@ -57,7 +58,7 @@ class Element(NamedTuple):
     @property
     def _limits(self) -> tuple[int, int]:
         low = -(1 << (self.bits - 1)) if self.kind == "signed" else 0
-        return low - self.zero_point, low + (1 << self.bits) - 1 - self.zero_point
+        return low - self.zero_point, low + (1 << (self.used_bits or self.bits)) - 1 - self.zero_point
 
     def __str__(self) -> str:
         return self.name

@@ -2,13 +2,14 @@
 
 from tilemma.gemm.driver import BATCH_AXIS, CALL
 from tilemma.gemm.planner import PACKED_A_BYTES, Recipe
-from tilemma.gemm.routines import Storage, check_routine, finisher_routine, kernel_routine, packer_routine
-from tilemma.gemm.sizes import ceil_div, odd_lines, round_up
+from tilemma.gemm.routines import check_routine, finisher_routine, kernel_routine, packer_routine, record_fields
+from tilemma.gemm.storage import Storage, storage_of
+from tilemma.gemm.sizes import ceil_div, odd_lines
 from tilemma.runtime.team import SCRATCH_BYTES
 
 
 def call_record(recipe: Recipe) -> bytes:
-    problem, blocks = recipe.problem, recipe.blocks
+    problem, blocks, records = recipe.problem, recipe.blocks, recipe.problem.b.records
     check = check_routine(recipe.kernel.schedule.step.unit)
     fields = {
         "is_usable": check.address if check else 0,
@@ -21,7 +22,7 @@ def call_record(recipe: Recipe) -> bytes:
         "swapped": problem.swapped,
         "rows": problem.rows,
         "columns": problem.columns,
-        "depth": problem.depth,
+        "depth": problem.padded_depth,
         "items": problem.items,
         "batch_axes": len(problem.batch),
         "block_rows": blocks.rows,
@@ -34,14 +35,16 @@ def call_record(recipe: Recipe) -> bytes:
         "row_blocks": ceil_div(problem.rows, blocks.rows),
         "column_blocks": blocks.column_blocks,
         "depth_blocks": _depth_blocks(recipe),
-        "a_depth_block": blocks.depth * problem.a.k,
-        "b_depth_block": blocks.depth * problem.b.k,
+        "a_depth_block": 0 if records else blocks.depth * problem.a.k,  # a grouping packer finds its own place in K
+        "b_depth_block": storage_of(problem.b).line_bytes(blocks.depth, records) * problem.b.panel
+        if records
+        else blocks.depth * problem.b.k,
         "b_column_unit": problem.b.offset(blocks.column_unit, 0),
     }
     for name, matrix in (("a", problem.a), ("b", problem.b), ("out", problem.out), ("bias", problem.bias)):
         if matrix:
             fields[f"{name}_outer"], fields[f"{name}_k"] = matrix.outer, matrix.k
-    record = CALL.pack(**fields, **scratch_layout(recipe)[0])
+    record = CALL.pack(**fields, **scratch_layout(recipe)[0], **record_fields(problem.a, problem.b, problem.depth))
     return record + b"".join(BATCH_AXIS.pack(**axis._asdict()) for axis in problem.batch)
 
 
@@ -51,10 +54,10 @@ def scratch_layout(recipe: Recipe) -> tuple[dict[str, int], int]:
     strips = ceil_div(min(blocks.rows, recipe.problem.rows), blocks.strip_rows)
     fields, used = {}, 0
     if recipe.pack_b:
-        fields["packed_b_outer"], used = _packed_size(recipe.pack_b.target, blocks.columns, blocks.depth)
+        fields["packed_b_outer"], used = _packed_size(recipe.pack_b.target, blocks.columns, recipe)
     if recipe.pack_a:
         fields["packed_a"] = used
-        fields["packed_a_outer"], strip = _packed_size(recipe.pack_a.target, blocks.strip_rows, blocks.depth)
+        fields["packed_a_outer"], strip = _packed_size(recipe.pack_a.target, blocks.strip_rows, recipe)
         whole = strip * strips * depth_blocks
         # Kept for the next block of columns if there is one; otherwise every strip reuses the same, cached, bytes.
         if blocks.column_blocks > 1 and whole <= PACKED_A_BYTES:
@@ -75,12 +78,12 @@ def scratch_layout(recipe: Recipe) -> tuple[dict[str, int], int]:
 
 
 def _depth_blocks(recipe: Recipe) -> int:
-    return max(ceil_div(recipe.problem.depth, recipe.blocks.depth), 1)
+    return max(ceil_div(recipe.problem.padded_depth, recipe.blocks.depth), 1)
 
 
-def _packed_size(storage: Storage, extent: int, depth: int) -> tuple[int, int]:
+def _packed_size(storage: Storage, extent: int, recipe: Recipe) -> tuple[int, int]:
     """The bytes from one panel or row to the next, and of the whole block."""
     if storage.order == "rows":
         return storage.pitch, storage.pitch * extent
-    pitch = odd_lines(storage.panel * round_up(depth, storage.group) * storage.element.size)
+    pitch = odd_lines(storage.panel * storage.line_bytes(recipe.blocks.depth, recipe.problem.b.records))
     return pitch, pitch * ceil_div(extent, storage.panel)

@@ -17,7 +17,7 @@ from tilemma.runtime.entry import as_builtin, entry_function, raise_unit_changed
 
 # `x_outer` and `x_k` are the strides that routines read; the other steps are the driver's. All are in bytes.
 CALL = Record(
-    """
+    f"""
     pack_a pack_b kernel finish is_usable kernel_loops threads tasks swapped
     rows columns depth items batch_axes
     block_rows column_unit column_units block_depth strip_rows task_items row_blocks column_blocks depth_blocks
@@ -25,6 +25,8 @@ CALL = Record(
     out_outer out_k   bias_outer bias_k
     packed_a packed_a_outer packed_a_k packed_a_strip packed_a_depth_block keeps_a
     packed_b packed_b_outer packed_b_k
+    true_depth group_depth padded_depth activation_group a_record_bytes b_record_bytes
+    {" ".join(f"{name}_table{word}" for name in "ab" for word in range(8))}
     sums sums_outer sums_k sums_strip sums_in_out
     """
 )
@@ -119,7 +121,7 @@ class _Driver:
             b_block = function.variable(b + depth_block * call["b_depth_block"])
             with function.when(call["pack_b"].ne(0)):
                 b_is_new = self.held_b.replace(b_block.value.cast(I64), columns, depth)
-                self._pack("pack_b", b_is_new, b_block, scratch + call["packed_b"], columns, depth)
+                self._pack("pack_b", b_is_new, b_block, scratch + call["packed_b"], columns, depth, depth_block)
             packed_a = scratch + call["packed_a"] + depth_block * call["packed_a_depth_block"]
             finishes = call["finish"].ne(0) & depth_block.eq(call["depth_blocks"] - 1)
             strip = function.variable(0)
@@ -128,7 +130,7 @@ class _Driver:
                 a_strip = function.variable(a + row * call["a_outer"] + depth_block * call["a_depth_block"])
                 with function.when(call["pack_a"].ne(0)):
                     place = packed_a + strip.value * call["packed_a_strip"]
-                    self._pack("pack_a", a_is_new, a_strip, place, height, depth)
+                    self._pack("pack_a", a_is_new, a_strip, place, height, depth, depth_block)
                 out_strip = out + row * call["out_k"]
                 own_sums = scratch + call["sums"] + strip.value * call["sums_strip"]
                 sums = select(call["sums_in_out"].ne(0), out_strip, own_sums)
@@ -139,9 +141,9 @@ class _Driver:
                 self.member.checkpoint((height + _OVERHEAD) * (columns + _OVERHEAD) * (depth + _OVERHEAD))
                 strip.value = strip.value + 1
 
-    def _pack(self, packer: str, is_new: Value, block: Variable, place: Value, extent: Value, depth: Value) -> None:
+    def _pack(self, packer: str, is_new: Value, block: Variable, place: Value, *extents: Value) -> None:
         with self.function.when(is_new):
-            self._run(packer, place, block.value, extent, depth)
+            self._run(packer, place, block.value, *extents)
         block.value = place
 
     def _run(self, routine: str, *arguments: Value) -> None:

@@ -1,9 +1,10 @@
 """Show what `matmul` would do."""
 
+import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from tilemma.gemm.call import scratch_layout
-from tilemma.gemm.operands import as_array, as_operand, as_output, describe
+from tilemma.gemm.operands import as_array, as_operand, as_output, describe, needs_dense_a
 from tilemma.gemm.options import checked_options
 from tilemma.gemm.planner import Recipe, plan
 from tilemma.gemm.routines import kernel_routine
@@ -87,6 +88,10 @@ def explain(
     count = get_num_threads() if threads is None else checked_threads(threads, "threads")
     target = None if out is None else as_output(out)
     offset = None if bias is None else as_array(bias, "bias")
-    problem = describe(as_operand(a, "a"), as_operand(b, "b"), target, offset, options).problem
+    left, right = as_operand(a, "a"), as_operand(b, "b")
+    if needs_dense_a(left, right):
+        describe(left, right, target, offset, options)
+        left = as_operand(np.broadcast_to(np.empty(left.shape[1], np.float32), left.shape), "a")
+    problem = describe(left, right, target, offset, options).problem
     factors.encoded(problem.epilogue.working)
     return Plan(plan(problem, current_isa(), host_cpu().caches, count))

@@ -9,9 +9,10 @@ from numpy.typing import ArrayLike, DTypeLike
 from tilemma.gemm.call import call_record
 from tilemma.gemm.driver import launcher
 from tilemma.gemm.fingerprint import OVERLAPS, fingerprinter
-from tilemma.gemm.operands import Operand, as_array, as_operand, as_output, describe
+from tilemma.gemm.operands import Operand, as_array, as_operand, as_output, describe, needs_dense_a
 from tilemma.gemm.options import Factors, Options, checked_options
 from tilemma.gemm.planner import plan
+from tilemma.gemm.records import dequantized
 from tilemma.gemm.stored import Array, StoredMatrix
 from tilemma.isa.registry import current_isa, forced_isa
 from tilemma.runtime import pool
@@ -20,6 +21,7 @@ from tilemma.runtime.threads import checked_threads, get_num_threads
 
 _MOST_CALLS = 4096
 _OVERLAP_EFFORT: Any = 1000  # beyond this NumPy gives up proving two arrays apart, and a temporary result is used
+_STRIP_ELEMENTS = 1 << 20
 _ONE, _ZERO = 1, 0
 _NO_FACTORS = bytes(16)
 _NO_OPTIONS = Options(), Factors()
@@ -89,7 +91,9 @@ def matmul(
     count = get_num_threads() if threads is None else checked_threads(threads, "threads")
     target = None if out is None else as_output(out)
     offset = None if bias is None else as_array(bias, "bias")
-    result = _multiply(as_operand(a, "a"), as_operand(b, "b"), target, offset, options, factors, count)
+    left, right = as_operand(a, "a"), as_operand(b, "b")
+    multiply = _multiply_in_strips if left.stored and needs_dense_a(left, right) else _multiply
+    result = multiply(left, right, target, offset, options, factors, count)
     return out if out is not None else result if result.ndim else result[()]
 
 
@@ -115,6 +119,26 @@ def _multiply(
     result = np.empty(call.shape, call.dtype) if out is None else out
     while not call.launch(call.record, a.data, b.data, result, bias, encoded):
         pool.provide(call.threads)
+    return result
+
+
+def _multiply_in_strips(
+    a: Operand, b: Operand, out: Array | None, bias: Array | None, options: Options, factors: Factors, threads: int
+) -> Array:
+    """Dequantise a few megabytes of A at a time."""
+    assert a.stored
+    problem, shape, dtype = describe(a, b, out, bias, options)
+    factors.encoded(problem.epilogue.working)
+    if out is not None and _overlaps(out, a.data, b.data, bias):
+        np.copyto(out, _multiply_in_strips(a, b, out.copy("K"), bias, options, factors, threads))
+        return out
+    result, (rows, depth) = np.empty(shape, dtype) if out is None else out, a.shape
+    step = max(_STRIP_ELEMENTS // max(depth, 1), 1)
+    for first in range(0, rows, step):
+        part = slice(first, first + step)
+        strip = dequantized(a.data[part], a.stored, min(rows - first, step), depth)
+        offset = None if bias is None else np.broadcast_to(bias, shape)[part]
+        _multiply(as_operand(strip, "a"), b, result[part], offset, options, factors, threads)
     return result
 
 

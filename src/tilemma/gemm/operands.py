@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilemma.formats.elements import Element, dtype_named, element_of
+from tilemma.formats.elements import FLOAT32, Element, dtype_named, element_of
+from tilemma.formats.records import Records
 from tilemma.gemm.dtypes import types_for
 from tilemma.gemm.options import Options
 from tilemma.gemm.problem import BatchAxis, Epilogue, Matrix, Problem
@@ -20,6 +21,10 @@ class Operand(NamedTuple):
     data: Array
     shape: tuple[int, ...]
     stored: Matrix | None = None
+
+    @property
+    def records(self) -> Records | None:
+        return self.stored.records if self.stored else None
 
     def element(self, name: str) -> Element:
         return self.stored.element if self.stored else element_of(self.data.dtype, name)
@@ -53,6 +58,15 @@ def as_operand(operand: object, name: str) -> Operand:
     return Operand(array, array.shape)
 
 
+def needs_dense_a(a: Operand, b: Operand) -> bool:
+    """Whether two stored matrices have no kernel that reads both as they are, in either order."""
+    if a.records is None or b.stored is None:
+        return False
+    if b.records is None:
+        return True
+    return not (a.records.folds_with(b.records) or (b.records.folds_with(a.records) and not b.stored.is_packed))
+
+
 def as_output(out: object) -> Array:
     if not isinstance(out, np.ndarray):
         raise TypeError(f"out is a {type(out).__name__}; it must be a NumPy array")
@@ -69,6 +83,8 @@ def describe(a: Operand, b: Operand, out: Array | None, bias: Array | None, opti
             f"an integer result takes no activation but 'relu', not {options.activation!r}; use dtype=float32"
         )
 
+    if options.quantizes_a:
+        _check_quantizing(a, b)
     stack, rows, columns, depth = _extents(a.shape, b.shape)
     shape = (*stack, *(rows,) * (len(a.shape) > 1), *(columns,) * (len(b.shape) > 1))
     if math.prod(filter(None, shape)) * dtype.itemsize > sys.maxsize:
@@ -104,11 +120,21 @@ def describe(a: Operand, b: Operand, out: Array | None, bias: Array | None, opti
         b.stored or Matrix(b_element, b_strides[-1], b_strides[-2]),
         Matrix(types.result, out_strides[-1], out_strides[-2]),
         bias_matrix,
-        types.sums,
+        FLOAT32 if options.quantizes_a or (a.records and b.records) else types.sums,
         Epilogue(types.working, options.scales, options.adds_old, options.activation),
         tuple(reversed(batch)),
+        quantizes_a=options.quantizes_a,
     )
     return Description(problem.simplified, shape, dtype)
+
+
+def _check_quantizing(a: Operand, b: Operand) -> None:
+    if b.records is None:
+        raise ValueError("quantize_a is 'int8', but b is a dense matrix; quantise b first, or leave quantize_a out")
+    if not b.records.scheme.is_integer:
+        raise ValueError("quantize_a is 'int8', but b's format is not scaled small integers; leave quantize_a out")
+    if a.records:
+        raise ValueError("quantize_a is 'int8', but a is quantised already; leave quantize_a out")
 
 
 def _asked_dtype(out: Array | None, options: Options) -> np.dtype[Any] | None:

@@ -18,6 +18,7 @@ class Options(NamedTuple):
     scales: bool = False
     adds_old: bool = False
     activation: str | None = None
+    quantizes_a: bool = False
 
 
 class Factors(NamedTuple):
@@ -42,11 +43,11 @@ def checked_options(
 ) -> tuple[Options, Factors]:
     if activation is not None and not (isinstance(activation, str) and activation in ACTIVATIONS):
         raise ValueError(f"activation is {activation!r}; it must be None or one of {', '.join(map(repr, ACTIVATIONS))}")
-    if quantize_a is not None:
-        raise ValueError(f"quantize_a is {quantize_a!r}, but b is a dense matrix; leave quantize_a out")
+    if quantize_a is not None and not (isinstance(quantize_a, str) and quantize_a == "int8"):
+        raise ValueError(f"quantize_a is {quantize_a!r}; it must be None or 'int8'")
     factors = Factors(_real(alpha, "alpha"), _real(beta, "beta"))
     result = None if dtype is None else dtype_named(dtype)
-    return Options(result, factors.alpha != 1, factors.beta != 0, activation), factors
+    return Options(result, factors.alpha != 1, factors.beta != 0, activation, quantize_a is not None), factors
 
 
 def _real(number: Any, name: str) -> int | float:

@@ -10,7 +10,8 @@ from tilemma.formats.elements import element_of
 from tilemma.gemm.dtypes import types_for
 from tilemma.gemm.operands import as_array
 from tilemma.gemm.problem import Matrix
-from tilemma.gemm.routines import Packer, run_packer, storage_of
+from tilemma.gemm.routines import Packer, run_packer
+from tilemma.gemm.storage import storage_of
 from tilemma.gemm.sizes import ceil_div, round_up
 from tilemma.gemm.stored import Array, StoredMatrix, aligned_zeros
 from tilemma.isa.registry import current_isa
@@ -37,10 +38,11 @@ class PackedMatrix(StoredMatrix):
         self._data = aligned_zeros(pitch * ceil_div(columns, panel))
         plain = Matrix(element, source.strides[1], source.strides[0])
         packer, target = Packer(isa.unit, "b", storage_of(plain), storage_of(self._matrix)), self._data.ctypes.data
+        fields = {"b_outer": plain.outer, "b_k": plain.k, "packed_b_outer": pitch}
         for column in range(0, columns if depth else 0, _BLOCK):
             for k in range(0, depth, _BLOCK):
                 places = target + self._matrix.offset(column, k), source.ctypes.data + plain.offset(column, k)
-                run_packer(packer, plain, pitch, *places, min(columns - column, _BLOCK), min(depth - k, _BLOCK))
+                run_packer(packer, fields, *places, min(columns - column, _BLOCK), min(depth - k, _BLOCK))
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -52,7 +54,7 @@ class PackedMatrix(StoredMatrix):
 
     def unpack(self) -> Array:
         """Return the matrix as a new array."""
-        (depth, columns), (element, pitch, k_bytes, panel, group) = self._shape, self._matrix
+        (depth, columns), (element, pitch, k_bytes, panel, group, _) = self._shape, self._matrix
         shape = (ceil_div(depth, group), group, ceil_div(columns, panel), panel)
         strides = (group * k_bytes, element.size, pitch, group * element.size)
         padded = np.ndarray(shape, self._dtype, self._data, strides=strides)

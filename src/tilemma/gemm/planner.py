@@ -7,7 +7,9 @@ from math import lcm
 from typing import NamedTuple
 
 from tilemma.gemm.problem import Epilogue, Matrix, Problem
-from tilemma.gemm.routines import Finisher, Kernel, Packer, Storage, storage_of
+from tilemma.gemm.routines import Finisher, Kernel, Packer
+from tilemma.gemm.storage import Storage, storage_of
+from tilemma.gemm.scaled_strategies import choose_scaled
 from tilemma.gemm.sizes import ceil_div, even_share, round_up
 from tilemma.gemm.strategies import Method, choose, oriented
 from tilemma.isa.base import InstructionSet
@@ -56,7 +58,8 @@ class Recipe(NamedTuple):
 
 def plan(problem: Problem, isa: InstructionSet, caches: Caches, threads: int) -> Recipe:
     problem = oriented(problem.with_unit_axes_dense, isa)
-    method = choose(problem, isa, caches)
+    records = problem.b.records
+    method = choose_scaled(problem, records, isa, caches) if records else choose(problem, isa, caches)
     cycles = _cycles_per_item(problem, method)
     threads = max(min(threads, problem.items * cycles // _CYCLES_PER_THREAD), 1)
     blocks = _blocks(problem, method, threads, cycles)
@@ -80,7 +83,8 @@ def _cycles_per_item(problem: Problem, method: Method) -> int:
     """A lower bound: two multiply-accumulate instructions a cycle, or else the cache's bandwidth."""
     (rows, columns, depth), step = problem[:3], method.kernel.schedule.step
     products = rows * columns * depth // (2 * step.products)
-    nbytes = depth * (rows * problem.a.element.size + columns * problem.b.element.size)
+    column = problem.b.records.column_bytes(depth) if problem.b.records else depth * problem.b.element.size
+    nbytes = rows * depth * problem.a.element.size + columns * column
     return max(products, (nbytes + rows * columns * problem.out.element.size) // _BYTES_PER_CYCLE, _CYCLES_PER_ITEM)
 
 
@@ -92,7 +96,7 @@ def _blocks(problem: Problem, method: Method, threads: int, cycles: int) -> Bloc
     """The largest blocks that the caches and scratch memory allow, then split until every thread has its share."""
     tile, strip_rows, size = method.kernel.schedule.tile, method.strip_rows, problem.sums.size
     unit = lcm(tile.columns, problem.b.panel)
-    packed_column = method.depth * method.pack_b.target.element.size if method.pack_b else 1
+    packed_column = method.pack_b.target.line_bytes(method.depth, problem.b.records) if method.pack_b else 1
     most_columns = min(method.most_columns, _PACKED_B_BYTES // packed_column, _SUMS_BYTES // (strip_rows * size))
     units = ceil_div(problem.columns, unit)
     column_blocks = ceil_div(units, max(most_columns // unit, 1))
@@ -106,7 +110,7 @@ def _blocks(problem: Problem, method: Method, threads: int, cycles: int) -> Bloc
     columns = ceil_div(units, max(column_blocks, 1)) * unit or unit
     most_rows = _SUMS_BYTES // (columns * size)
     if method.pack_a and column_blocks > 1:
-        kept_rows = PACKED_A_BYTES // (max(problem.depth, 1) * method.pack_a.target.element.size * 9 // 8)
+        kept_rows = PACKED_A_BYTES // (method.pack_a.target.line_bytes(problem.padded_depth + 1, problem.b.records) * 9 // 8)
         most_rows = min(most_rows, kept_rows) if kept_rows >= 2 * columns else most_rows
     row_blocks = round_up(ceil_div(problem.rows, max(most_rows, strip_rows)), row_blocks)
     rows = even_share(problem.rows, round_up(ceil_div(problem.rows, max(row_blocks, 1)), tile.rows), tile.rows)

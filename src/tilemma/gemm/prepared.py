@@ -16,7 +16,8 @@ from tilemma.codegen.mma import Schedule
 from tilemma.formats.elements import Element
 from tilemma.gemm.driver import CALL
 from tilemma.gemm.problem import Matrix
-from tilemma.gemm.routines import Kernel, Packer, Storage, check_routine, kernel_routine, packer_routine, storage_of
+from tilemma.gemm.routines import Kernel, Packer, check_routine, kernel_routine, packer_routine
+from tilemma.gemm.storage import Storage, storage_of
 from tilemma.gemm.sizes import ceil_div, odd_lines, round_up
 from tilemma.gemm.stored import Array, aligned_zeros
 from tilemma.ir import I64, VOID, Module, Record, Value, minimum
@@ -157,7 +158,7 @@ def _packed_block(call: Fields, side: Fields, source: Value, index: Value, k: Va
     place, flag = side.pointer("packed") + number * side["packed_block"], side.pointer("is_packed") + number * 8
     with function.when(flag.load(I64).eq(0)):
         block = source + index * side["source_block"] + k * side["source_depth_block"]
-        function.call(side.pointer("pack"), VOID, call.address, place, block, extent, depth)
+        function.call(side.pointer("pack"), VOID, call.address, place, block, extent, depth, k)
         flag.store(function.index(1))
     return [place, extent]
 

@@ -6,6 +6,7 @@ from math import prod
 from typing import Literal, NamedTuple
 
 from tilemma.formats.elements import Element
+from tilemma.formats.records import Records
 
 Order = Literal["lanes", "depth", "repeated", "strided"]
 
@@ -18,6 +19,11 @@ class Matrix(NamedTuple):
     k: int
     panel: int = 1  # if packed: `outer` leads from one panel to the next, each this wide, with `group` k together
     group: int = 1
+    records: Records | None = None  # if block-scaled: `outer` leads from column to column, or panel to panel
+
+    @property
+    def is_stored(self) -> bool:
+        return self.is_packed or self.records is not None
 
     @property
     def is_packed(self) -> bool:
@@ -30,9 +36,9 @@ class Matrix(NamedTuple):
     def with_unit_axes_dense(self, outer_extent: int, k_extent: int) -> Matrix:
         """An axis of one position may have any stride, so call it contiguous unless the other is."""
         size = self.element.size
-        if not self.is_packed and outer_extent == 1:
+        if not self.is_stored and outer_extent == 1:
             return self._replace(outer=0 if self.k == size and k_extent != 1 else size)
-        if not self.is_packed and k_extent == 1:
+        if not self.is_stored and k_extent == 1:
             return self._replace(k=0 if self.outer == size else size)
         return self
 
@@ -76,10 +82,17 @@ class Problem(NamedTuple):
     epilogue: Epilogue
     batch: tuple[BatchAxis, ...] = ()  # innermost first
     swapped: bool = False  # whether `a` describes the caller's b, and `b` the caller's a
+    quantizes_a: bool = False
 
     @property
     def items(self) -> int:
         return prod(axis.extent for axis in self.batch)
+
+    @property
+    def padded_depth(self) -> int:
+        """K as the driver and kernels count it: with a block-scaled B, in whole stored groups."""
+        records = self.b.records
+        return records.groups_in(self.depth) * records.padded_depth if records else self.depth
 
     @property
     def sums_fit_out(self) -> bool:
@@ -120,10 +133,10 @@ class Problem(NamedTuple):
             elif axis.extent != 1:
                 axes.append(axis)
         problem = self._replace(batch=tuple(axes))._with_more_rows()
-        return problem if self.b.is_packed else problem.transposed._with_more_rows().transposed
+        return problem.transposed._with_more_rows().transposed
 
     def _with_more_rows(self) -> Problem:
-        for axis in self.batch:
+        for axis in () if self.a.is_stored else self.batch:
             rest = list(self.batch)
             rest.remove(axis)
             wanted = (axis.a, axis.out, axis.bias)

@@ -1,58 +1,28 @@
 """The routines that the driver joins. Each is described by a few hashable facts, and compiled once for them."""
 
 import ctypes
+import struct
 from dataclasses import replace
 from functools import cache
 from typing import Literal, NamedTuple
 
 from tilemma.codegen.copy import emit_copy
+from tilemma.codegen.copy_records import GroupedView
 from tilemma.codegen.mma import Product, Schedule, emit_mma
+from tilemma.codegen.records import RecordView
 from tilemma.codegen.store import Activate, Add, EpilogueStep, Scale, emit_store
-from tilemma.codegen.view import Axis, View
+from tilemma.codegen.view import View
 from tilemma.formats.elements import Element
 from tilemma.gemm.driver import BATCH_AXIS, CALL
-from tilemma.gemm.problem import Epilogue, Matrix, Order
-from tilemma.ir import F64, I64, PTR, VOID, Module, Value
+from tilemma.gemm.problem import Epilogue, Matrix
+from tilemma.gemm.scaled_routines import emit_a_packer, emit_b_packer, scaling_fold
+from tilemma.gemm.storage import Storage
+from tilemma.ir import F64, I64, PTR, VOID, Module
 from tilemma.ir.record import Fields
 from tilemma.isa.base import VectorUnit, register_type
 from tilemma.runtime.compiler import Routine
 
-_PACKER = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 2)
-
-
-class Storage(NamedTuple):
-    """What is known of a matrix's layout when compiling. Its other strides are read from the call.
-
-    "panels" holds `panel` outer positions side by side, `group` k at each. "rows" is plain rows along k. Both are
-    made by a packer, and padded with zeros.
-    """
-
-    element: Element
-    order: Order | Literal["panels", "rows"]
-    panel: int = 1
-    group: int = 1
-    pitch: int = 0  # bytes from row to row
-
-    @property
-    def is_packed(self) -> bool:
-        return self.order in ("panels", "rows")
-
-    def view(self, unit: VectorUnit, base: Value, call: Fields, name: str) -> View:
-        size = self.element.size
-        if self.order == "panels":
-            outer = Axis(call[f"{name}_outer"], self.panel, self.group * size)
-            k = Axis(self.panel * self.group * size, self.group, size)
-        else:
-            known = {"lanes": size, "repeated": 0, "rows": self.pitch}
-            outer = Axis(known[self.order] if self.order in known else call[f"{name}_outer"])
-            k = Axis(size if self.order in ("depth", "rows") else call[f"{name}_k"])
-        return View(unit, base, self.element, outer, k, padded=self.is_packed)
-
-
-def storage_of(matrix: Matrix) -> Storage:
-    if matrix.is_packed:
-        return Storage(matrix.element, "panels", matrix.panel, matrix.group)
-    return Storage(matrix.element, matrix.order)
+_PACKER = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 3)
 
 
 class Packer(NamedTuple):
@@ -60,6 +30,7 @@ class Packer(NamedTuple):
     operand: Literal["a", "b"]
     source: Storage
     target: Storage
+    zero: int = 0  # B's, which a grouped A's headers cancel
 
 
 class Kernel(NamedTuple):
@@ -81,22 +52,45 @@ class Finisher(NamedTuple):
 @cache
 def packer_routine(packer: Packer) -> Routine:
     module, unit = Module(), packer.unit
-    function = module.function(f"pack_{packer.operand}", VOID, PTR, PTR, PTR, I64, I64, attributes=unit.attributes)
-    record, target_base, source_base, extent, depth = function.arguments
+    function = module.function(f"pack_{packer.operand}", VOID, *[PTR] * 3, *[I64] * 3, attributes=unit.attributes)
+    record, target_base, source_base, extent, depth, depth_block = function.arguments
     call = CALL.at(record)
-    source = packer.source.view(unit, source_base, call, packer.operand)
-    target = packer.target.view(unit, target_base, call, f"packed_{packer.operand}")
-    if packer.target.order == "rows":
+    source = packer.source.loader(unit, source_base, call, packer.operand)
+    target = packer.target.loader(unit, target_base, call, f"packed_{packer.operand}")
+    if isinstance(target, GroupedView):
+        emit_a_packer(target, source, call, extent, depth, depth_block, packer.zero)
+    elif isinstance(source, RecordView):
+        emit_b_packer(target, source, call, extent, depth)
+    elif isinstance(target, RecordView):
+        raise AssertionError("only records are packed as records")
+    elif packer.target.order == "rows":
         emit_copy(target.transposed, source.transposed, depth, extent)
     else:
         emit_copy(target, source, extent, depth)
     return Routine(module, unit.target)
 
 
-def run_packer(packer: Packer, source: Matrix, pitch: int, *arguments: int) -> None:
-    """Pack one block of B outside any product. The arguments are the target, the source, the columns and the depth."""
-    record = CALL.pack(b_outer=source.outer, b_k=source.k, packed_b_outer=pitch)
-    _PACKER(packer_routine(packer).address)(record, *arguments)
+def run_packer(packer: Packer, fields: dict[str, int], *arguments: int) -> None:
+    """Pack one block outside any product. The arguments are the target, the source, the extent and the depth."""
+    _PACKER(packer_routine(packer).address)(CALL.pack(**fields), *arguments, 0)
+
+
+def record_fields(a: Matrix, b: Matrix, depth: int) -> dict[str, int]:
+    """The call's fields that describe block-scaled operands."""
+    if b.records is None:
+        return {}
+    fields = {
+        "true_depth": depth,
+        "group_depth": b.records.depth,
+        "padded_depth": b.records.padded_depth,
+        "activation_group": b.records.activation_group,
+    }
+    for name, records in (("a", a.records), ("b", b.records)):
+        if records:
+            entries = struct.pack("<16f", *records.table, *[0] * (16 - len(records.table)))
+            words = struct.unpack("8q", b"".join(entries[byte::4] for byte in range(4)))
+            fields |= {f"{name}_record_bytes": records.nbytes} | {f"{name}_table{i}": word for i, word in enumerate(words)}
+    return fields
 
 
 @cache
@@ -106,14 +100,21 @@ def kernel_routine(kernel: Kernel) -> Routine:
     function = module.function("kernel", VOID, *[PTR] * 4, *[I64] * 4, attributes=unit.attributes)
     record, a, b, sums, rows, columns, depth, depth_block = function.arguments
     call = CALL.at(record)
+    b_view = kernel.b.loader(unit, b, call, "packed_b" if kernel.b_in_scratch else "b")
+    fold = None
+    if isinstance(b_view, RecordView):
+        scales_sums = kernel.a.order == "grouped"
+        b_view = replace(b_view, is_scaled=not scales_sums)
+        fold = scaling_fold(b_view.scheme, step, call, scales_sums=scales_sums)
     product = Product(
         kernel.a.view(unit, a, call, "packed_a" if kernel.a.is_packed else "a"),
-        kernel.b.view(unit, b, call, "packed_b" if kernel.b_in_scratch else "b"),
-        Storage(step.sums, "lanes").view(unit, sums, call, "sums"),
+        b_view,
+        Storage(fold.total if fold else step.sums, "lanes").view(unit, sums, call, "sums"),
         rows,
         columns,
         depth,
         add_to_d=depth_block.ne(0),
+        fold=fold,
     )
     if kernel.shape:
         _emit_stack(kernel.schedule, product, kernel.shape, BATCH_AXIS.at(record + CALL.nbytes))
@@ -124,6 +125,7 @@ def kernel_routine(kernel: Kernel) -> Routine:
 
 
 def _emit_stack(schedule: Schedule, first: Product, shape: tuple[int, int, int], axis: Fields) -> None:
+    assert isinstance(first.b, View)
     steps = [(first.a, axis["a"]), (first.b, axis["b"]), (first.d, axis["out"])]
     with first.d.base.function.loop(0, first.rows) as item:
         a, b, d = (replace(view, base=view.base + item * step) for view, step in steps)

@@ -9,7 +9,8 @@ from tilemma.codegen.copy import CACHE_LINE
 from tilemma.codegen.mma import Schedule
 from tilemma.formats.elements import FLOAT8, Element
 from tilemma.gemm.problem import Matrix, Problem
-from tilemma.gemm.routines import Kernel, Packer, Storage, storage_of
+from tilemma.gemm.routines import Kernel, Packer
+from tilemma.gemm.storage import Storage, storage_of
 from tilemma.gemm.sizes import even_share, power_of_two_below
 from tilemma.isa.base import InstructionSet, Step, Tile
 from tilemma.runtime.cpu import Caches
@@ -20,7 +21,7 @@ _ROWS_SWEPT = 8  # more than the first-level cache has ways halves the speed whe
 _FEW_ROWS, _MANY_COLUMNS = 24, 512
 _DECODING_ROWS = 192  # up to here, widening a packed B in registers for every strip beats repacking it
 _PAGE = 4096
-_STRIP_TILES = 8
+STRIP_TILES = 8
 _TINY, _LARGE_STACK = 8, 256  # exact-size code is compiled only for at least this many matrices, this small
 
 
@@ -37,7 +38,10 @@ class Method(NamedTuple):
 
 def oriented(problem: Problem, isa: InstructionSet) -> Problem:
     """The problem or its transpose: the thin side becomes the rows, and otherwise `out` is written along its rows."""
-    if problem.b.is_packed:
+    a, b = problem.a.records, problem.b.records
+    if a and not (b and a.folds_with(b)):  # only B is ever scaled as it is read
+        return problem.transposed
+    if problem.b.is_stored:
         return problem
     lanes = isa.unit.nbytes // problem.sums.size
 
@@ -96,7 +100,7 @@ def _blocked(problem: Problem, isa: InstructionSet, step: Step, caches: Caches) 
     schedule = Schedule(step, step.tile, unroll=step.unroll, prefetch_result=True, prefetch_a=True)
     kernel = Kernel(schedule, _as_read(problem.a, pack_a), _as_read(b, pack_b), b_in_scratch=bool(pack_b))
     most_columns = caches.l2 // 2 // (depth * step.b.size)
-    return Method("blocked", kernel, pack_a, pack_b, depth, most_columns, _STRIP_TILES * step.tile.rows, is_shallow)
+    return Method("blocked", kernel, pack_a, pack_b, depth, most_columns, STRIP_TILES * step.tile.rows, is_shallow)
 
 
 def _small(problem: Problem, isa: InstructionSet, step: Step, caches: Caches) -> Method:
@@ -106,7 +110,7 @@ def _small(problem: Problem, isa: InstructionSet, step: Step, caches: Caches) ->
     schedule = Schedule(step, _low_tile(problem.rows, step), unroll=min(step.unroll, 4))
     kernel = Kernel(schedule, _as_read(problem.a, pack_a), storage_of(problem.b))
     depth = even_share(problem.depth, most_depth, _DEPTH_MULTIPLE)
-    return Method("small", kernel, pack_a, None, depth, caches.l1, _STRIP_TILES * step.tile.rows)
+    return Method("small", kernel, pack_a, None, depth, caches.l1, STRIP_TILES * step.tile.rows)
 
 
 def _few_rows(problem: Problem, isa: InstructionSet, step: Step, caches: Caches) -> Method:

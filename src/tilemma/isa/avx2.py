@@ -6,7 +6,7 @@ bfloat16 and float16 are widened and run at float32's speed.
 from tilemma.formats.elements import FLOAT32, FLOAT64, INT32, INT64
 from tilemma.isa.base import InstructionSet, Tile, VectorUnit
 from tilemma.isa.generic import plain_step
-from tilemma.isa.x86 import vnni_steps, word_pair_step
+from tilemma.isa.x86 import BYTE_SHUFFLES, vnni_steps, word_steps
 from tilemma.runtime.compiler import Target
 
 _TILE = Tile(6, 16)
@@ -20,12 +20,13 @@ def _avx2(name: str, *features: str) -> InstructionSet:
         has_fma=True,
         converts_float16=True,
         masked_sizes=frozenset({4, 8}),
+        byte_shuffles=BYTE_SHUFFLES[:2],
     )
     # 6 rows of 2 vectors: twelve sums hide the latency of two FMA pipes, and B and A take three more registers.
     steps = (
         plain_step("vfmadd231ps", unit, FLOAT32, 6, 2),
         plain_step("vfmadd231pd", unit, FLOAT64, 6, 2),
-        *(vnni_steps(unit, _TILE) if "avxvnni" in features else [word_pair_step(unit, _TILE)]),
+        *(vnni_steps(unit, _TILE) if "avxvnni" in features else word_steps(unit, _TILE)),
         plain_step("vpmulld", unit, INT32, 4, 2),
         plain_step("vpmuludq", unit, INT64, 3, 2),
     )

@@ -4,7 +4,7 @@ from tilemma.formats.elements import BFLOAT16, FLOAT32, FLOAT64, INT32, INT64
 from tilemma.ir import Type, Value
 from tilemma.isa.base import InstructionSet, Step, Tile, VectorUnit
 from tilemma.isa.generic import plain_step
-from tilemma.isa.x86 import vnni_steps, word_pair_step
+from tilemma.isa.x86 import BYTE_SHUFFLES, vnni_steps, word_steps
 from tilemma.runtime.compiler import Target
 
 _FEATURES = frozenset({"avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512dq", "avx512vl"})
@@ -25,13 +25,14 @@ def _avx512(name: str, *features: str) -> InstructionSet:
         has_fma=True,
         converts_float16=True,
         masked_sizes=frozenset({1, 2, 4, 8}),
+        byte_shuffles=BYTE_SHUFFLES,
         # Without these LLVM may split each vector in two.
         attributes=('"min-legal-vector-width"="512"', '"prefer-vector-width"="512"'),
     )
     steps: list[Step] = []
     if "avx512bf16" in features:
         steps.append(Step("vdpbf16ps", unit, BFLOAT16, BFLOAT16, FLOAT32, 2, _TILE, _bfloat_pairs))
-    steps += vnni_steps(unit, _TILE) if "avx512vnni" in features else [word_pair_step(unit, _TILE)]
+    steps += vnni_steps(unit, _TILE) if "avx512vnni" in features else word_steps(unit, _TILE)
     steps += [
         plain_step("vfmadd231ps", unit, FLOAT32, 6, 4),
         plain_step("vfmadd231pd", unit, FLOAT64, 6, 4),

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from tilemma.formats.elements import Element
-from tilemma.ir import F32, F64, Function, Index, Type, Value
+from tilemma.ir import F32, F64, Function, Index, Type, Value, select
 from tilemma.isa.grid import VectorGrid
 from tilemma.runtime.compiler import Target
 
@@ -30,10 +30,21 @@ class VectorUnit:
     converts_float16: bool = False
     masked_sizes: frozenset[int] = frozenset()  # the element sizes, in bytes, with masked loads and stores
     attributes: tuple[str, ...] = ()  # for every function compiled for this unit
+    byte_shuffles: tuple[tuple[int, str], ...] = ()  # the intrinsic behind `look_up` for each width in bytes
 
     def multiply_add(self, a: Value, b: Value | float, c: Value | float) -> Value:
         """a * b + c, rounded once where the hardware can."""
         return a.intrinsic("fma", b, c) if self.has_fma and a.type.is_float else a * b + c
+
+    def look_up(self, tables: Value, indices: Value) -> Value:
+        """Each byte of `indices`, 0 to 15, picks from the same 16-byte segment of `tables`. Segments are alike."""
+        if name := dict(self.byte_shuffles).get(indices.type.lanes):
+            return indices.function.call(name, indices.type, tables, indices)
+        choices = [tables.shuffle([entry] * indices.type.lanes) for entry in range(16)]
+        for bit in (1, 2, 4, 8):
+            is_set = (indices & bit).ne(0)
+            choices = [select(is_set, odd, even) for even, odd in zip(choices[::2], choices[1::2], strict=True)]
+        return choices[0]
 
     def entered(self, body: Function) -> Function:
         """The function through which ordinary code calls `body`, a void function with this unit's attributes."""
@@ -105,6 +116,11 @@ class Step:
         return self.unit.nbytes // self.sums.size
 
     @property
+    def stored_group(self) -> int:
+        """The consecutive k that it reads at once."""
+        return self.group
+
+    @property
     def is_matrix_unit(self) -> bool:
         """Whether it is an outer product, which wants both operands packed however few the rows."""
         return False
@@ -112,7 +128,7 @@ class Step:
     @property
     def products(self) -> int:
         """The multiply-adds in one instruction."""
-        return self.lanes * self.group * (self.lanes if self.is_matrix_unit else 1)
+        return self.lanes * self.stored_group * (self.lanes if self.is_matrix_unit else 1)
 
     @property
     def sums_type(self) -> Type:

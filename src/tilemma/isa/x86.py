@@ -3,21 +3,56 @@
 from dataclasses import replace
 
 from tilemma.formats.elements import INT8, INT8_AS_UNSIGNED, INT16, INT32, UINT8, UINT8_AS_SIGNED
-from tilemma.ir import I32, Value
-from tilemma.isa.base import Step, Tile, VectorUnit
+from tilemma.formats.records import small_unsigned
+from tilemma.ir import I16, I32, Function, Index, Value
+from tilemma.isa.base import Accumulator, Operand, Step, Tile, VectorUnit
 from tilemma.isa.generic import in_order
+from tilemma.isa.grid import VectorGrid
+
+BYTE_SHUFFLES = ((16, "llvm.x86.ssse3.pshuf.b.128"), (32, "llvm.x86.avx2.pshuf.b"), (64, "llvm.x86.avx512.pshuf.b.512"))
+_WORD_PAIRS = {32: "llvm.x86.avx2.pmadd.wd", 64: "llvm.x86.avx512.pmaddw.d.512"}
+_BYTE_PAIRS = {32: "llvm.x86.avx2.pmadd.ub.sw", 64: "llvm.x86.avx512.pmaddubs.w.512"}
 
 
-def word_pair_step(unit: VectorUnit, tile: Tile) -> Step:
-    """Exact for every 8-bit and int16 value. vpmaddubsw is twice as fast on bytes, but saturates."""
-    name = {32: "llvm.x86.avx2.pmadd.wd", 64: "llvm.x86.avx512.pmaddw.d.512"}[unit.nbytes]
+def _add_word_pairs(sums: Value, a: Value, b: Value) -> Value:
+    return in_order(sums + sums.function.call(_WORD_PAIRS[sums.type.nbytes], sums.type, a, b))
 
-    def multiply(sums: Value, a: Value, b: Value) -> Value:
-        return in_order(sums + sums.function.call(name, sums.type, a, b))
 
+class _ShortSumsGrid(VectorGrid):
+    """Sums a step's products in 16-bit lanes, and widens them once at its end."""
+
+    def step(self, a: Operand, b: Operand, k: int) -> None:
+        kind, words = self.kind, I16.vector(2 * self.kind.lanes)
+        short: dict[tuple[int, int], Value] = {}
+        for first in range(k, k + kind.group, 4):
+            vectors = {column: b.block(column, kind.lanes, first, 4, kind.b) for column in self.columns}
+            for row in self.rows:
+                factor = a.splat(row, kind.lanes, first, 4, kind.a)
+                for column, vector in vectors.items():
+                    pairs = self.function.call(_BYTE_PAIRS[words.nbytes], words, vector, factor)
+                    short[row, column] = pairs if first == k else in_order(short[row, column] + pairs).view(I16)
+        for place, cell in self.cells.items():
+            cell.value = _add_word_pairs(cell.value, short[place], short[place].like(1))
+
+
+class _ShortSumsStep(Step):
+    @property
+    def stored_group(self) -> int:
+        return 4
+
+    def accumulator(self, function: Function, tile: Tile, valid_rows: Index) -> Accumulator:
+        return _ShortSumsGrid(function, self, tile)
+
+
+def word_steps(unit: VectorUnit, tile: Tile) -> list[Step]:
+    """vpmaddwd is exact for every 8-bit and int16 value. vpmaddubsw is twice as fast, but only small codes are safe."""
+    # A 16-bit lane takes half of a step's products, each under 2 ** (7 + bits): the depth is what cannot overflow.
+    small = [
+        _ShortSumsStep("vpmaddubsw", unit, INT8, small_unsigned(bits), INT32, 512 >> bits, tile, None) for bits in (4, 5, 6)
+    ]
     # AVX2's tile fills all sixteen registers, and LLVM spills one if the loop is any longer.
     most_unroll = 2 if unit.registers == 16 else 8
-    return Step("vpmaddwd", unit, INT16, INT16, INT32, 2, tile, multiply, most_unroll=most_unroll)
+    return [*small, Step("vpmaddwd", unit, INT16, INT16, INT32, 2, tile, _add_word_pairs, most_unroll=most_unroll)]
 
 
 def vnni_steps(unit: VectorUnit, tile: Tile) -> tuple[Step, ...]:

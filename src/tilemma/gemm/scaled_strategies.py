@@ -1,0 +1,83 @@
+"""The strategies for a block-scaled B."""
+
+import os
+
+from tilemma.codegen.mma import Schedule
+from tilemma.formats.elements import FLOAT32, INT8, INT32
+from tilemma.formats.records import PANEL, WORD, Records
+from tilemma.gemm.problem import Problem
+from tilemma.gemm.routines import Kernel, Packer
+from tilemma.gemm.storage import Storage, storage_of
+from tilemma.gemm.scaled_routines import stored_zero
+from tilemma.gemm.sizes import even_share
+from tilemma.gemm.strategies import STRIP_TILES, Method
+from tilemma.isa.base import InstructionSet, Step, Tile
+from tilemma.runtime.cpu import Caches
+
+E = lambda n, d: int(os.environ.get(n, d))
+_DECODED_DEPTH = 512
+_LONG_DEPTH = 8192  # sums stay in registers, so K is blocked only to bound the packed operands
+_DECODING_ROWS = 12  # up to here, decoding floats in registers for every strip beats decoding a block first
+_GATHERING_ROWS = 12  # and up to here, reading B's columns where they lie beats interleaving them
+
+
+def choose_scaled(problem: Problem, records: Records, isa: InstructionSet, caches: Caches) -> Method:
+    scheme, a_records = records.scheme, problem.a.records
+    if problem.quantizes_a or (a_records and a_records.scheme.is_integer and scheme.is_integer):
+        step = next(
+            step
+            for step in isa.steps_for(INT8, scheme.element, INT32)
+            if step.stored_group <= WORD and scheme.chunk % step.group == 0 and step.pays_for(*problem[:3])
+        )
+        return _in_registers("block-scaled integers", problem, records, isa, step, caches)
+    steps = [step for step in isa.steps_for(problem.sums, problem.sums, problem.sums) if step.pays_for(*problem[:3])]
+    if a_records or problem.rows <= E("DR", _DECODING_ROWS):
+        step = next(step for step in steps if step.multiply)
+        return _in_registers("block-scaled floats", problem, records, isa, step, caches)
+    return _decoded(problem, records, isa, steps[0], caches)
+
+
+def _in_registers(
+    name: str, problem: Problem, records: Records, isa: InstructionSet, step: Step, caches: Caches
+) -> Method:
+    """B is decoded in registers, in blocks that stay in the second-level cache as they are stored."""
+    scheme, b, tile = records.scheme, storage_of(problem.b), _tile(problem.rows, step)
+    has_header = problem.quantizes_a or problem.a.records is not None
+    a = Storage(step.a, "grouped" if has_header else "padded", tile.rows, step.stored_group)
+    pack_a = Packer(isa.unit, "a", storage_of(problem.a), a, stored_zero(scheme, step))
+    pack_b = None
+    if b.panel == 1 and (problem.rows > _GATHERING_ROWS or step.is_matrix_unit):
+        pack_b = Packer(isa.unit, "b", b, b._replace(panel=PANEL))
+    schedule = Schedule(step, tile, columns_outermost=bool(E("CO", 0)))
+    kernel = Kernel(schedule, a, pack_b.target if pack_b else b, b_in_scratch=bool(pack_b))
+    depth = _depth(problem, records, E("KC", _LONG_DEPTH))
+    column_bytes = records.column_bytes(depth // records.padded_depth * records.depth)
+    most_columns = E("BB", caches.l2 // 2048) * 1024 // column_bytes * (1 if problem.rows > tile.rows else 4)
+    return Method(name, kernel, pack_a, pack_b, depth, most_columns, E("ST", STRIP_TILES) * tile.rows)
+
+
+def _decoded(problem: Problem, records: Records, isa: InstructionSet, step: Step, caches: Caches) -> Method:
+    """The dense blocked strategy, whose packer decodes."""
+    a, b = Storage(step.a, "padded", step.tile.rows), Storage(step.b, "panels", step.tile.columns)
+    pack_a, pack_b = Packer(isa.unit, "a", storage_of(problem.a), a), Packer(isa.unit, "b", storage_of(problem.b), b)
+    schedule = Schedule(step, step.tile, unroll=step.unroll, prefetch_result=True)
+    kernel = Kernel(schedule, a._replace(order="panels"), b, b_in_scratch=True)
+    depth = _depth(problem, records, _DECODED_DEPTH)
+    most_columns = caches.l2 // 2 // (depth * step.b.size)
+    return Method("blocked", kernel, pack_a, pack_b, depth, most_columns, STRIP_TILES * step.tile.rows)
+
+
+def _depth(problem: Problem, records: Records, most: int) -> int:
+    """Whole records, counting their padding."""
+    return even_share(problem.padded_depth, most, records.padded_depth * records.scheme.groups)
+
+
+def _tile(rows: int, step: Step) -> Tile:
+    """Integer sums and their float totals share the registers with B's codes. Widths suit a panel of 16."""
+    if step.is_matrix_unit:
+        return step.tile
+    if rows == 1:
+        return Tile(1, E("V1", 4) * step.lanes)
+    if step.lanes == PANEL:
+        return Tile(4, 3 * step.lanes)
+    return Tile(E("TR", 6 if step.unit.registers > 16 else 4), E("TV", 2) * step.lanes)
