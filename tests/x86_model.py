@@ -7,7 +7,8 @@ import re
 from contextlib import contextmanager
 from unittest import mock
 
-from tilemma.ir import F32, I8, I16, I32, U8, U16, U32, Module
+from tilemma.ir import F32, I8, I16, I32, U8, U16, U32, Module, maximum, minimum
+from tilemma.isa.generic import GENERIC
 from tilemma.isa.registry import INSTRUCTION_SETS, forced_isa
 from tilemma.runtime.compiler import Routine
 from tilemma.runtime.cpu import host_cpu
@@ -30,7 +31,14 @@ def _from_bfloat(bits):
 def _definition(name):
     module, lanes = Module(), int(name.rpartition(".")[2]) // 32
     sums, words = I32.vector(lanes), I16.vector(2 * lanes)
-    if "pmaddw" in name:
+    if "pshuf.b" in name:
+        function = module.function(name, *[U8.vector(4 * lanes)] * 3)
+        result = GENERIC.unit.look_up(*function.arguments)
+    elif "pmaddubs" in name:
+        function = module.function(name, words, U8.vector(4 * lanes), I8.vector(4 * lanes))
+        pairs = _dot(function.constant(I32.vector(2 * lanes), 0), *(x.cast(I32) for x in function.arguments))
+        result = minimum(maximum(pairs, -32768), 32767).cast(I16)
+    elif "pmaddw" in name:
         function = module.function(name, sums, words, words)
         result = _dot(function.constant(sums, 0), *(x.cast(I32) for x in function.arguments))
     elif "dpbf16ps" in name:

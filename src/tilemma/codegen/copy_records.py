@@ -163,7 +163,9 @@ def _largest(line: View, depth: Value) -> Value:
     function = depth.function
     most = function.variable(function.constant(U32.vector(_LANES), 0))
     with function.loop(0, depth, _LANES) as k:
-        most.value = most.value.intrinsic("umax", _load_within(line.moved(k=k), depth - k, FLOAT32).view(U32) & 0x7FFFFFFF)
+        most.value = most.value.intrinsic(
+            "umax", _load_within(line.moved(k=k), depth - k, FLOAT32).view(U32) & 0x7FFFFFFF
+        )
     return _reduced("umax", most.value).view(F32)
 
 

@@ -44,7 +44,9 @@ class RecordView:
 
     def moved(self, outer: Index) -> RecordView:
         valid, position = None if self.valid is None else self.valid - outer, self.lane + outer
-        return replace(self, base=self.base + position // self.panel * self.pitch, lane=position % self.panel, valid=valid)
+        return replace(
+            self, base=self.base + position // self.panel * self.pitch, lane=position % self.panel, valid=valid
+        )
 
     def bounded(self, outer: Index | None) -> RecordView:
         return self if self.panel > 1 or outer is None else replace(self, valid=outer)

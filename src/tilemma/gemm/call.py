@@ -3,8 +3,8 @@
 from tilemma.gemm.driver import BATCH_AXIS, CALL
 from tilemma.gemm.planner import PACKED_A_BYTES, Recipe
 from tilemma.gemm.routines import check_routine, finisher_routine, kernel_routine, packer_routine, record_fields
-from tilemma.gemm.storage import Storage, storage_of
 from tilemma.gemm.sizes import ceil_div, odd_lines
+from tilemma.gemm.storage import Storage, storage_of
 from tilemma.runtime.team import SCRATCH_BYTES
 
 

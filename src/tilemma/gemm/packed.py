@@ -11,8 +11,8 @@ from tilemma.gemm.dtypes import types_for
 from tilemma.gemm.operands import as_array
 from tilemma.gemm.problem import Matrix
 from tilemma.gemm.routines import Packer, run_packer
-from tilemma.gemm.storage import storage_of
 from tilemma.gemm.sizes import ceil_div, round_up
+from tilemma.gemm.storage import storage_of
 from tilemma.gemm.stored import Array, StoredMatrix, aligned_zeros
 from tilemma.isa.registry import current_isa
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from tilemma.gemm.problem import Epilogue, Matrix, Problem
 from tilemma.gemm.routines import Finisher, Kernel, Packer
-from tilemma.gemm.storage import Storage, storage_of
 from tilemma.gemm.scaled_strategies import choose_scaled
 from tilemma.gemm.sizes import ceil_div, even_share, round_up
+from tilemma.gemm.storage import Storage, storage_of
 from tilemma.gemm.strategies import Method, choose, oriented
 from tilemma.isa.base import InstructionSet
 from tilemma.runtime.cpu import Caches
@@ -110,7 +110,9 @@ def _blocks(problem: Problem, method: Method, threads: int, cycles: int) -> Bloc
     columns = ceil_div(units, max(column_blocks, 1)) * unit or unit
     most_rows = _SUMS_BYTES // (columns * size)
     if method.pack_a and column_blocks > 1:
-        kept_rows = PACKED_A_BYTES // (method.pack_a.target.line_bytes(problem.padded_depth + 1, problem.b.records) * 9 // 8)
+        kept_rows = PACKED_A_BYTES // (
+            method.pack_a.target.line_bytes(problem.padded_depth + 1, problem.b.records) * 9 // 8
+        )
         most_rows = min(most_rows, kept_rows) if kept_rows >= 2 * columns else most_rows
     row_blocks = round_up(ceil_div(problem.rows, max(most_rows, strip_rows)), row_blocks)
     rows = even_share(problem.rows, round_up(ceil_div(problem.rows, max(row_blocks, 1)), tile.rows), tile.rows)

@@ -17,8 +17,8 @@ from tilemma.formats.elements import Element
 from tilemma.gemm.driver import CALL
 from tilemma.gemm.problem import Matrix
 from tilemma.gemm.routines import Kernel, Packer, check_routine, kernel_routine, packer_routine
-from tilemma.gemm.storage import Storage, storage_of
 from tilemma.gemm.sizes import ceil_div, odd_lines, round_up
+from tilemma.gemm.storage import Storage, storage_of
 from tilemma.gemm.stored import Array, aligned_zeros
 from tilemma.ir import I64, VOID, Module, Record, Value, minimum
 from tilemma.ir.record import Fields

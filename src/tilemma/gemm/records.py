@@ -6,8 +6,8 @@ from tilemma.formats.elements import FLOAT32
 from tilemma.formats.records import PANEL, Records
 from tilemma.gemm.problem import Matrix
 from tilemma.gemm.routines import Packer, record_fields, run_packer
-from tilemma.gemm.storage import Storage, storage_of
 from tilemma.gemm.sizes import ceil_div
+from tilemma.gemm.storage import Storage, storage_of
 from tilemma.gemm.stored import Array, aligned_zeros
 from tilemma.isa.registry import current_isa
 
@@ -38,7 +38,9 @@ def separated(data: Array, packed: Matrix, columns: int, depth: int) -> Array:
     target = np.zeros((panels, PANEL, count, records.nbytes), np.uint8)
     for offset, length, unit in records.scheme.fields:
         nbytes = length or records.nbytes - offset
-        words = source[..., PANEL * offset : PANEL * (offset + nbytes)].reshape(panels, count, nbytes // unit, PANEL, unit)
+        words = source[..., PANEL * offset : PANEL * (offset + nbytes)].reshape(
+            panels, count, nbytes // unit, PANEL, unit
+        )
         target[..., offset : offset + nbytes] = words.transpose(0, 3, 1, 2, 4).reshape(panels, PANEL, count, nbytes)
     return target.reshape(panels * PANEL, count * records.nbytes)[:columns]
 

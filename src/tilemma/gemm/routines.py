@@ -89,7 +89,9 @@ def record_fields(a: Matrix, b: Matrix, depth: int) -> dict[str, int]:
         if records:
             entries = struct.pack("<16f", *records.table, *[0] * (16 - len(records.table)))
             words = struct.unpack("8q", b"".join(entries[byte::4] for byte in range(4)))
-            fields |= {f"{name}_record_bytes": records.nbytes} | {f"{name}_table{i}": word for i, word in enumerate(words)}
+            fields |= {f"{name}_record_bytes": records.nbytes} | {
+                f"{name}_table{i}": word for i, word in enumerate(words)
+            }
     return fields
 
 

@@ -35,7 +35,9 @@ def emit_a_packer(
 ) -> None:
     """The source is at the start of K, and `block` says which block of it to pack."""
     padded = call["padded_depth"]
-    groups = Groups(block * call["block_depth"] // padded, depth // padded, call["group_depth"], padded, call["true_depth"])
+    groups = Groups(
+        block * call["block_depth"] // padded, depth // padded, call["group_depth"], padded, call["true_depth"]
+    )
     if isinstance(source, RecordView):
         emit_record_rows(target, source, rows, groups, zero)
     elif target.has_header:

@@ -3,13 +3,13 @@
 import os
 
 from tilemma.codegen.mma import Schedule
-from tilemma.formats.elements import FLOAT32, INT8, INT32
+from tilemma.formats.elements import INT8, INT32
 from tilemma.formats.records import PANEL, WORD, Records
 from tilemma.gemm.problem import Problem
 from tilemma.gemm.routines import Kernel, Packer
-from tilemma.gemm.storage import Storage, storage_of
 from tilemma.gemm.scaled_routines import stored_zero
 from tilemma.gemm.sizes import even_share
+from tilemma.gemm.storage import Storage, storage_of
 from tilemma.gemm.strategies import STRIP_TILES, Method
 from tilemma.isa.base import InstructionSet, Step, Tile
 from tilemma.runtime.cpu import Caches

@@ -10,8 +10,8 @@ from tilemma.codegen.mma import Schedule
 from tilemma.formats.elements import FLOAT8, Element
 from tilemma.gemm.problem import Matrix, Problem
 from tilemma.gemm.routines import Kernel, Packer
-from tilemma.gemm.storage import Storage, storage_of
 from tilemma.gemm.sizes import even_share, power_of_two_below
+from tilemma.gemm.storage import Storage, storage_of
 from tilemma.isa.base import InstructionSet, Step, Tile
 from tilemma.runtime.cpu import Caches
 
