@@ -57,6 +57,7 @@ def _make_portable(routine):
     if routine.target.features <= host_cpu().features:
         return
     text = re.sub(r"\bbfloat\b", "i16", routine.text).replace("@llvm.x86.avx512", "@model")
+    text = re.sub(r'call (<[^>]*>) asm sideeffect "", "=v,0"\((.*)\)', r"bitcast \2 to \1", text)
     routine.text = re.sub(r"^declare .* @(model[\w.]+)\(.*$", lambda found: _definition(found[1]), text, flags=re.M)
     routine.target = routine.target._replace(features=routine.target.features & host_cpu().features)
 

@@ -95,6 +95,8 @@ class _Walk:
     def __init__(self, schedule: Schedule, product: Product) -> None:
         self.schedule, self.product, self.step = schedule, product, schedule.step
         self.function = product.d.base.function
+        if product.fold and (multiply := self.step.multiply):  # a whole chunk is unrolled
+            self.step = replace(self.step, multiply=lambda *operands: schedule.step.unit.pinned(multiply(*operands)))
         self.along_k = schedule.lanes == "k"
         self.step_depth = self.step.group * (self.step.lanes if self.along_k else 1)
         self.chunk = lcm(self.step_depth, product.a.period, product.b.period)

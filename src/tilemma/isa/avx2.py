@@ -20,6 +20,7 @@ def _avx2(name: str, *features: str) -> InstructionSet:
         has_fma=True,
         converts_float16=True,
         masked_sizes=frozenset({4, 8}),
+        register_class="x",
         byte_shuffles=BYTE_SHUFFLES[:2],
     )
     # 6 rows of 2 vectors: twelve sums hide the latency of two FMA pipes, and B and A take three more registers.

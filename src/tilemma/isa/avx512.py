@@ -25,6 +25,7 @@ def _avx512(name: str, *features: str) -> InstructionSet:
         has_fma=True,
         converts_float16=True,
         masked_sizes=frozenset({1, 2, 4, 8}),
+        register_class="v",
         byte_shuffles=BYTE_SHUFFLES,
         # Without these LLVM may split each vector in two.
         attributes=('"min-legal-vector-width"="512"', '"prefer-vector-width"="512"'),

@@ -30,11 +30,22 @@ class VectorUnit:
     converts_float16: bool = False
     masked_sizes: frozenset[int] = frozenset()  # the element sizes, in bytes, with masked loads and stores
     attributes: tuple[str, ...] = ()  # for every function compiled for this unit
+    register_class: str = ""  # LLVM's inline-assembly constraint for a vector register
     byte_shuffles: tuple[tuple[int, str], ...] = ()  # the intrinsic behind `look_up` for each width in bytes
 
     def multiply_add(self, a: Value, b: Value | float, c: Value | float) -> Value:
         """a * b + c, rounded once where the hardware can."""
         return a.intrinsic("fma", b, c) if self.has_fma and a.type.is_float else a * b + c
+
+    def pinned(self, value: Value) -> Value:
+        """The value, computed here and in the order written. It costs no instruction.
+
+        In a long unrolled block LLVM would finish one sum before it starts the next, and spill every operand.
+        """
+        if not self.register_class:
+            return value
+        constraints = f"={self.register_class},0"
+        return value.function.instruction(value.type, f'call {value.type} asm sideeffect "", "{constraints}"({value})')
 
     def look_up(self, tables: Value, indices: Value) -> Value:
         """Each byte of `indices`, 0 to 15, picks from the same 16-byte segment of `tables`. Segments are alike."""

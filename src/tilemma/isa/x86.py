@@ -30,7 +30,7 @@ class _ShortSumsGrid(VectorGrid):
                 factor = a.splat(row, kind.lanes, first, 4, kind.a)
                 for column, vector in vectors.items():
                     pairs = self.function.call(_BYTE_PAIRS[words.nbytes], words, vector, factor)
-                    short[row, column] = pairs if first == k else in_order(short[row, column] + pairs).view(I16)
+                    short[row, column] = kind.unit.pinned(pairs if first == k else short[row, column] + pairs)
         for place, cell in self.cells.items():
             cell.value = _add_word_pairs(cell.value, short[place], short[place].like(1))
 
