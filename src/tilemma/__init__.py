@@ -1,9 +1,11 @@
 """Tile-level matrix programming, and a fast `matmul`, for any CPU."""
 
 from tilemma import atoms
+from tilemma.formats.quantized import Codebook
 from tilemma.gemm.explain import Plan, explain
 from tilemma.gemm.matmul import matmul
 from tilemma.gemm.packed import PackedMatrix, pack
+from tilemma.gemm.quantized import QuantizedMatrix
 from tilemma.isa.registry import available_isas, use_isa
 from tilemma.runtime.threads import get_num_threads, set_num_threads
 from tilemma.tile import (
@@ -22,11 +24,13 @@ from tilemma.tile import (
 )
 
 __all__ = [
+    "Codebook",
     "Int",
     "Layout",
     "Ops",
     "PackedMatrix",
     "Plan",
+    "QuantizedMatrix",
     "Tensor",
     "atoms",
     "available_isas",

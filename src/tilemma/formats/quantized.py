@@ -1,0 +1,158 @@
+"""Our own block-scaled formats, as data: what a code stands for, and how a group's scale is chosen."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tilemma.formats.elements import ELEMENTS, FLOAT32, INT8, Element
+from tilemma.formats.records import E8M0, Records, own_records, small_unsigned
+
+DEFAULT_GROUP = MX_GROUP = 32
+TABLE_ENTRIES = 16
+Group = int | tuple[int, int]
+
+
+class Codebook:
+    """A 4-bit format of your own: code `i` stands for `values[i]`, times its group's scale."""
+
+    __slots__ = ("_values",)
+
+    def __init__(self, values: ArrayLike) -> None:
+        given = np.asarray(values)
+        if not is_real(given.dtype):
+            raise TypeError(f"values has dtype {given.dtype}; a codebook holds real numbers")
+        if given.ndim != 1 or not 1 <= given.size <= TABLE_ENTRIES:
+            raise ValueError(f"values has shape {given.shape}; a codebook is a list of 1 to {TABLE_ENTRIES} numbers")
+        with np.errstate(all="ignore"):
+            entries = given.astype(np.float32)
+        if not np.isfinite(entries).all():
+            raise ValueError(f"values is {given.tolist()}; each must be finite in float32")
+        self._values: tuple[float, ...] = tuple(entries.tolist())
+
+    @property
+    def values(self) -> tuple[float, ...]:
+        """The entries, rounded to float32."""
+        return self._values
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Codebook) and self._values == other._values
+
+    def __hash__(self) -> int:
+        return hash(self._values)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Codebook, (self._values,)
+
+    def __repr__(self) -> str:
+        return f"Codebook({list(self._values)})"
+
+
+Codebook.__module__ = "tilemma"  # pickles name it
+
+
+class Format(NamedTuple):
+    element: Element  # a stored code
+    lowest: int  # the codes that users give; for fp8, their bits
+    highest: int
+    largest: float  # what a group's largest magnitude is scaled to
+    zero: int | Element = 0  # added to each code when it is stored, or the type of each group's own zero
+    table: tuple[float, ...] = ()
+    is_mx: bool = False  # scales are powers of two, in one byte
+
+    @property
+    def has_zeros(self) -> bool:
+        return not isinstance(self.zero, int)
+
+    @property
+    def bias(self) -> int:
+        return self.zero if isinstance(self.zero, int) else 0
+
+    def records(self, group: int, depth: int, scale: Element = FLOAT32) -> Records:
+        table = self.table and self.table + (0.0,) * (TABLE_ENTRIES - len(self.table))
+        return own_records(self.element, E8M0 if self.is_mx else scale, group, depth, zero=self.zero, table=table)
+
+
+def _table_format(table: tuple[float, ...], is_mx: bool = False) -> Format:
+    return Format(small_unsigned(4), 0, len(table) - 1, max(map(abs, table)), table=table, is_mx=is_mx)
+
+
+# The NormalFloat4 levels of QLoRA (Dettmers et al., 2023).
+_NF4 = (
+    *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
+    *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0),
+    *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
+    *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+)
+_E2M1 = tuple(sign * value for sign in (1, -1) for value in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0))
+_E4M3 = ELEMENTS["float8_e4m3fn"]
+
+FORMATS = {
+    "int8": Format(INT8, -128, 127, 127),
+    "int4": Format(small_unsigned(4), -8, 7, 7, zero=8),
+    "uint4": Format(small_unsigned(4), 0, 15, 15, zero=FLOAT32),
+    "nf4": _table_format(_NF4),
+    "fp8_e4m3": Format(_E4M3, 0, 255, 448),
+    "mxfp8": Format(_E4M3, 0, 255, 448, is_mx=True),
+    "mxfp4": _table_format(_E2M1, is_mx=True),
+}
+
+
+def is_own(format: str | Codebook) -> bool:
+    return isinstance(format, Codebook) or format in FORMATS
+
+
+def format_of(format: object) -> Format:
+    if isinstance(format, Codebook):
+        return _table_format(format.values)
+    if isinstance(format, str) and format in FORMATS:
+        return FORMATS[format]
+    error = ValueError if isinstance(format, str) else TypeError
+    raise error(f"format is {format!r}; it must be a Codebook or one of {', '.join(FORMATS)}")
+
+
+def is_real(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "iuf" or dtype.name.startswith(("bfloat", "float", "int", "uint"))
+
+
+def checked_axis(axis: Any) -> int:
+    index = _integer(axis, f"axis is {axis!r}; it must be 0 or 1")
+    if not -2 <= index < 2:
+        raise ValueError(f"axis is {index}; it must be 0 or 1, the axis of the matrix that a product sums over")
+    return index % 2
+
+
+def checked_group(group: Any, format: Format, shape: tuple[int, int], axis: int) -> Group:
+    """With None and -1 replaced by what they stand for."""
+    message = f"group is {group!r}; it must be a positive integer, -1 for the whole axis, or a pair (rows, columns)"
+
+    def size(given: Any, extent: int) -> int:
+        count = _integer(given, message)
+        if count < 1 and count != -1:
+            raise ValueError(message)
+        return max(extent, 1) if count == -1 else count
+
+    result: Group
+    if isinstance(group, tuple | list):
+        if len(group) != 2:
+            raise ValueError(message)
+        result = size(group[0], shape[0]), size(group[1], shape[1])
+    else:
+        result = DEFAULT_GROUP if group is None else size(group, shape[axis])
+    if format.is_mx and result != MX_GROUP:
+        raise ValueError(f"group is {group!r}; MX formats have groups of {MX_GROUP}")
+    return result
+
+
+def block_of(group: Group, axis: int) -> tuple[int, int]:
+    """The outer positions and the k that share a scale."""
+    return (1, group) if isinstance(group, int) else (group[1 - axis], group[axis])
+
+
+def _integer(value: Any, message: str) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(message)
+    return operator.index(value)
