@@ -1,7 +1,5 @@
 """Print tilemma's costs other than speed against peers, as Markdown tables. Memory figures need Linux."""
 
-import argparse
-import itertools
 import math
 import multiprocessing
 import re
@@ -16,6 +14,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+from tables import print_sections
 
 import tilemma as tm
 from tilemma.bench import timing
@@ -132,20 +131,5 @@ def threads():
         yield label(shape), f"{idle:.2f}", f"{busy:.2f}"
 
 
-def main():
-    sections = {section.__name__: section for section in (startup, compilation, packed, scaling, threads)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="SECTION", help=f"any of {', '.join(sections)}; all by default")
-    names = parser.parse_args().names or list(sections)
-    if unknown := [name for name in names if name not in sections]:
-        parser.error(f"unknown section {unknown[0]!r}; choose from {', '.join(sections)}")
-    for name in names:
-        rows = sections[name]()
-        headings = next(rows)
-        for cells in itertools.chain([headings, ["---"] + ["---:"] * (len(headings) - 1)], rows):
-            print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-        print()
-
-
 if __name__ == "__main__":
-    main()
+    print_sections(__doc__, startup, compilation, packed, scaling, threads)

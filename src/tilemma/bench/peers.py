@@ -35,6 +35,8 @@ class Peer:
 
 
 def _numpy(problem: Problem, threads: int) -> Iterator[Contender]:
+    if problem.row.scaling:
+        return
     a, b, matmul, f32, result_dtype = problem.a, problem.b, np.matmul, np.float32, problem.result_dtype
     if problem.row.with_out:
         out = problem.new_out()
@@ -53,6 +55,8 @@ def _numpy(problem: Problem, threads: int) -> Iterator[Contender]:
 
 
 def _torch(problem: Problem, threads: int) -> Iterator[Contender]:
+    if problem.row.scaling:
+        return
     torch = importlib.import_module("torch")
     torch.set_num_threads(threads)
     row = problem.row
@@ -84,7 +88,7 @@ def _torch(problem: Problem, threads: int) -> Iterator[Contender]:
 
 
 def _matmul_integer_session(problem: Problem, threads: int, *, unsigned_a: bool, unsigned_b: bool = False) -> Any:
-    onnx, runtime = importlib.import_module("onnx"), importlib.import_module("onnxruntime")
+    onnx = importlib.import_module("onnx")
     helper, types = onnx.helper, onnx.TensorProto
     constants = [helper.make_tensor("zero", types.UINT8, [], [128])] if unsigned_a else []
     names = ["a", "b", *["zero"] * (unsigned_a + unsigned_b)]
@@ -100,13 +104,49 @@ def _matmul_integer_session(problem: Problem, threads: int, *, unsigned_a: bool,
         [helper.make_tensor_value_info("c", types.INT32, problem.result_shape)],
         constants,
     )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    return _session(graph, threads)
+
+
+def _matmul_n_bits_session(problem: Problem, threads: int) -> Any:
+    """It stores each column's codes together, unsigned, and takes half their range as the zero unless given one."""
+    assert problem.parts and problem.row.scaling
+    onnx = importlib.import_module("onnx")
+    helper, types = onnx.helper, onnx.TensorProto
+    (codes, scales, zeros), (_, n, k) = problem.parts, problem.row.shape
+    bits, group = problem.row.scaling.bits, problem.row.scaling.group
+
+    def by_columns(values: Array, multiple: int) -> Array:
+        padded = np.pad(values.T.astype(np.uint8), ((0, 0), (0, -len(values) % multiple)))
+        return padded if bits == 8 else np.asarray(padded[:, ::2] | padded[:, 1::2] << 4)
+
+    unsigned = codes.astype(np.int16) + (1 << bits - 1) if zeros is None else codes
+    weights = {"b": by_columns(unsigned, group).reshape(n, len(scales), -1), "scales": scales.T.ravel()}
+    if zeros is not None:
+        weights["zeros"] = by_columns(zeros, 8 // bits).ravel()
+    attributes = {"K": k, "N": n, "bits": bits, "block_size": group, "accuracy_level": 4}
+    graph = helper.make_graph(
+        [helper.make_node("MatMulNBits", ["a", *weights], ["c"], domain="com.microsoft", **attributes)],
+        "product",
+        [helper.make_tensor_value_info("a", types.FLOAT, problem.a.shape)],
+        [helper.make_tensor_value_info("c", types.FLOAT, problem.result_shape)],
+        [onnx.numpy_helper.from_array(values, name) for name, values in weights.items()],
+    )
+    return _session(graph, threads)
+
+
+def _session(graph: Any, threads: int) -> Any:
+    helper, runtime = importlib.import_module("onnx").helper, importlib.import_module("onnxruntime")
+    opsets = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=8)
     options = runtime.SessionOptions()
     options.intra_op_num_threads = threads
     return runtime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
 
 
 def _onnxruntime(problem: Problem, threads: int) -> Iterator[Contender]:
+    if problem.row.scaling:
+        n_bits, inputs = _matmul_n_bits_session(problem, threads).run, {"a": problem.a}
+        yield Contender("onnxruntime", lambda: n_bits(None, inputs)[0])
     if problem.row.dtype != "int8":
         return
     a, weights = problem.a, {} if problem.row.packed else {"b": problem.b}
@@ -123,7 +163,7 @@ def _onnxruntime(problem: Problem, threads: int) -> Iterator[Contender]:
 
 def _numkong(problem: Problem, threads: int) -> Iterator[Contender]:
     row = problem.row
-    if row.batch is not None or row.dtype in ("int32", "int64"):
+    if row.scaling or row.batch is not None or row.dtype in ("int32", "int64"):
         return
     numkong = importlib.import_module("numkong")
     pack, dots, contiguous = numkong.dots_pack, numkong.dots_packed, np.ascontiguousarray

@@ -1,18 +1,20 @@
 """A row's random operands, and the check that every contender's result must pass."""
 
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from tilemma.bench.suite import DTYPE_NAMES, Row
+from tilemma.bench.suite import DTYPE_NAMES, Row, Scaling
 
 Array = NDArray[Any]
 
 # Rounding error allowed, in units of the accumulator's epsilon times |row of a| · |column of b|.
 _SUM_TOLERANCE = 8
+# Error allowed for rounding a to int8, in standard deviations. A rounding's own is 1 / √12 of a step.
+_ROUNDING_TOLERANCE = 8
 
 
 def _epsilon(dtype: np.dtype[Any]) -> float:
@@ -32,11 +34,49 @@ def _random(generator: np.random.Generator, shape: tuple[int, ...], dtype: np.dt
     return values.astype(dtype, copy=False)
 
 
+class Parts(NamedTuple):
+    """Block-scaled weights: (K, N) codes, with a row of scales and of zeros for each group."""
+
+    codes: Array
+    scales: Array
+    zeros: Array | None
+
+    def values(self, group: int) -> Array:
+        of_k = np.arange(len(self.codes)) // group
+        steps = self.codes.astype(np.float32)
+        return np.asarray((steps if self.zeros is None else steps - self.zeros[of_k]) * self.scales[of_k])
+
+
+def _random_parts(generator: np.random.Generator, shape: tuple[int, ...], scaling: Scaling) -> Parts:
+    count, groups = 1 << scaling.bits, (-(-shape[0] // scaling.group), shape[1])
+    scales = generator.uniform(0.5 / count, 1 / count, groups).astype(np.float32)
+    if scaling.format == "uint4":
+        return Parts(
+            generator.integers(0, count, shape, np.uint8), scales, generator.integers(0, count, groups, np.uint8)
+        )
+    return Parts(generator.integers(-count // 2, count // 2, shape, np.int8), scales, None)
+
+
+class _Form(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+    transposed: bool
+    leading: int | None
+    scaling: Scaling | None = None
+
+
 class _Operand:
     """A seeded array, and the forms of it that the check needs."""
 
-    def __init__(self, seed: int, shape: tuple[int, ...], dtype: str, transposed: bool, leading: int | None) -> None:
-        values = _random(np.random.default_rng(seed), shape, np.dtype(DTYPE_NAMES[dtype]), transposed)
+    def __init__(self, seed: int, form: _Form) -> None:
+        shape, dtype, transposed, leading, scaling = self.form = form
+        generator = np.random.default_rng(seed)
+        self.parts: Parts | None = None
+        if scaling:
+            self.parts = _random_parts(generator, shape, scaling)
+            values = self.parts.values(scaling.group)
+        else:
+            values = _random(generator, shape, np.dtype(DTYPE_NAMES[dtype]), transposed)
         if leading:
             stored = values.mT if transposed else values
             view = np.zeros((*stored.shape[:-1], leading), values.dtype)[..., : stored.shape[-1]]
@@ -65,11 +105,10 @@ class Problem:
         m, n, k = row.shape
         stack = () if row.batch is None else (row.batch,)
         dtype = np.dtype(DTYPE_NAMES[row.dtype])
-        self._a = _Operand(0, (*stack, m, k), row.dtype, row.transposed_a, row.leading)
-        self._b_form: tuple[tuple[int, ...], str, bool, int | None]
-        self._b_form = ((*stack, k, n), row.dtype, row.transposed_b, row.leading)
-        self._b: _Operand = previous._b if previous and previous._b_form == self._b_form else _Operand(1, *self._b_form)
-        self.a, self.b = self._a.values, self._b.values
+        self._a = _Operand(0, _Form((*stack, m, k), row.dtype, row.transposed_a, row.leading))
+        b_form = _Form((*stack, k, n), row.dtype, row.transposed_b, row.leading, row.scaling)
+        self._b: _Operand = previous._b if previous and previous._b.form == b_form else _Operand(1, b_form)
+        self.a, self.b, self.parts = self._a.values, self._b.values, self._b.parts
         self.result_shape = (*stack, m, n)
         self.is_integer = dtype.kind == "i"
         self.result_dtype = dtype if dtype.itemsize >= 4 else np.dtype(np.int32 if self.is_integer else np.float32)
@@ -87,7 +126,11 @@ class Problem:
 
     @cached_property
     def _tolerance(self) -> Array:
-        return np.asarray(_SUM_TOLERANCE * _epsilon(self.result_dtype) * self._a.row_norms * self._b.column_norms)
+        error = _SUM_TOLERANCE * _epsilon(self.result_dtype) * self._a.row_norms
+        if self.row.scaling:
+            largest_step = np.abs(self.a).max(-1, keepdims=True) / 127
+            error = error + _ROUNDING_TOLERANCE * largest_step / np.sqrt(12)
+        return np.asarray(error * self._b.column_norms)
 
     def fault(self, result: Array) -> str | None:
         """What is wrong with a result, or None when it is right."""

@@ -90,12 +90,14 @@ def run(problem: Problem, threads: int, screening: Screening, rounds: int = timi
         if ours.explain and pace != timing.QUICK:
             if threaded:
                 timing.pause()
-            result.peak_share = result.gops / (threads * measure_peak(problem.a.dtype))
+            result.peak_share = result.gops / (threads * measure_peak("int8" if row.scaling else problem.a.dtype))
     return result
 
 
 def _our_contender(problem: Problem, threads: int) -> Contender:
     match problem.row.subject:
+        case "matmul" if problem.row.scaling:
+            return subject.scaled_contender(problem)
         case "matmul":
             return subject.matmul_contender(problem)
         case "tile":

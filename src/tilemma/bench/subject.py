@@ -39,6 +39,16 @@ def matmul_contender(problem: Problem) -> Contender:
     return Contender("tilemma", lambda: matmul(a, b), explain=lambda: tm.explain(a, b))
 
 
+def scaled_contender(problem: Problem) -> Contender:
+    assert problem.parts and problem.row.scaling
+    format, group = problem.row.scaling
+    weights = tm.QuantizedMatrix.from_parts(*problem.parts, format=format, group=group)
+    a, b, matmul = problem.a, tm.pack(weights), tm.matmul
+    return Contender(
+        "tilemma", lambda: matmul(a, b, quantize_a="int8"), explain=lambda: tm.explain(a, b, quantize_a="int8")
+    )
+
+
 def tile_contender(problem: Problem) -> Contender:
     """KUPL's 32×16×512 float64 atom, as an `mma` and a `store`."""
     out = problem.new_out()

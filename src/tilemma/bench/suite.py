@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Shape = tuple[int, int, int]  # M, N, K
 
@@ -18,6 +18,17 @@ DTYPE_NAMES = {
     "int32": "int32",
     "int64": "int64",
 }
+
+
+class Scaling(NamedTuple):
+    """Block-scaled weights, which multiply activations quantised to int8."""
+
+    format: str
+    group: int
+
+    @property
+    def bits(self) -> int:
+        return 8 if self.format == "int8" else 4
 
 
 @dataclass(frozen=True)
@@ -36,15 +47,20 @@ class Row:
     packed: bool = False  # B is prepared beforehand, by every contender that can.
     leading: int | None = None  # The operands are views with this leading dimension.
     subject: Literal["matmul", "tile", "numpy"] = "matmul"  # What races the peers.
+    scaling: Scaling | None = None  # With it, `dtype` is that of A and the result.
 
     @property
     def name(self) -> str:
-        return " ".join([self.group, self.dtype, "x".join(map(str, self.shape)), *self._storage])
+        return " ".join([self.group, self._type, "x".join(map(str, self.shape)), *self._storage])
 
     @property
     def series(self) -> str:
         """The name without the shape."""
-        return " ".join([self.group, self.dtype, *self._storage])
+        return " ".join([self.group, self._type, *self._storage])
+
+    @property
+    def _type(self) -> str:
+        return f"{self.scaling.format} g{self.scaling.group}" if self.scaling else self.dtype
 
     @property
     def _storage(self) -> list[str]:
@@ -82,6 +98,11 @@ _LARGE_FLOORS = {"f64": 1.02, "f32": 1.05, "bf16": 1.03, "f16": 1.1, "int8": 0.9
 _LARGE_SHAPES = (_cube(1024), _cube(2048), (1000, 700, 500), (512, 3072, 768))
 _STACK_FLOORS = {3: 2.0, 4: 2.0, 8: 1.1, 16: 1.1, 32: 1.1}
 _STACK_ELEMENTS = 1 << 20  # 8 MB of float64 an operand.
+# By group, then by rows: the floor for 4-bit weights on one thread, and that for every other case.
+_SCALED_FLOORS = {
+    32: {512: (2.4, 2.0), 16: (2.3, 1.5), 1: (1.5, 1.0)},
+    128: {512: (1.8, 1.8), 16: (1.9, 1.5), 1: (1.4, 1.0)},
+}
 
 
 def _rows() -> Iterator[Row]:
@@ -112,6 +133,10 @@ def _rows() -> Iterator[Row]:
         yield Row("few-rows", "int8", (m, 4096, 4096), 1.1, 1.1, packed=True)
     for size, floor in _STACK_FLOORS.items():
         yield Row("stacks", "f64", _cube(size), floor, batch=_STACK_ELEMENTS // size**2)
+    for scaling in (Scaling(format, group) for format in ("int4", "uint4", "int8") for group in _SCALED_FLOORS):
+        for m, (four_bit_floor, floor) in _SCALED_FLOORS[scaling.group].items():
+            on_one = four_bit_floor if scaling.bits == 4 else floor
+            yield Row("scaled", "f32", (m, 4096, 4096), on_one, floor, packed=True, scaling=scaling)
 
 
 SUITE = tuple(_rows())

@@ -1,0 +1,104 @@
+"""Print Markdown tables of the block-scaled figures that have no peer. Products run on one thread, weights packed."""
+
+from functools import cache, partial
+
+import gguf
+import numpy as np
+from tables import print_sections
+
+import tilemma as tm
+from tilemma.bench import timing
+from tilemma.formats.gguf import GGUF_RECORDS
+
+SIZE = 4096
+FORMATS = ("int8", "int4", "uint4", "nf4", "fp8_e4m3", "mxfp8", "mxfp4")
+FOUR_BITS = ("int4", "uint4", "nf4", "mxfp4", "Q4_0", "Q4_1", "Q4_K", "MXFP4")
+# Each GGUF type, the format of ours that it is held to, and the share of that one's speed to reach.
+GGUF_TARGETS = (("Q4_0", "int4", 1.0), ("Q8_0", "int8", 1.0), ("Q4_K", "int4", 0.7), ("Q6_K", "int4", 0.7))
+CHECKED_COLUMNS = 64
+
+
+@cache
+def dense(rows):
+    return np.random.default_rng(rows).random((rows, SIZE), np.float32) - 0.5
+
+
+def gguf_weights(name):
+    """Random blocks, whose scales are normal numbers of a usual size."""
+    kind, scheme, rng = gguf.GGMLQuantizationType[name], GGUF_RECORDS[name].scheme, np.random.default_rng(0)
+    depth, nbytes = gguf.GGML_QUANT_SIZES[kind]
+    blocks = rng.integers(0, 256, (SIZE, SIZE // depth, nbytes), np.uint8)
+    for factor in filter(None, (scheme.scale, scheme.offset)):
+        offset, element = factor.number
+        blocks[..., offset + element.size - 1] = 0x20 if element.is_float else 120
+    data = blocks.reshape(SIZE, -1)
+    return tm.from_gguf(gguf.ReaderTensor(name, kind, np.array([SIZE, SIZE]), SIZE**2, data.nbytes, 0, data, None))
+
+
+@cache
+def weights(name):
+    """Packed, and the values of the columns that are checked."""
+    if name == "float32":
+        return tm.pack(dense(SIZE)), dense(SIZE)[:, :CHECKED_COLUMNS]
+    matrix = gguf_weights(name) if name in GGUF_RECORDS else tm.quantize(dense(SIZE), name)
+    return tm.pack(matrix), matrix.dequantize()[:, :CHECKED_COLUMNS].copy()
+
+
+def product(rows, name, quantize_a=None):
+    a, (b, columns) = dense(rows), weights(name)
+    call = partial(tm.matmul, a, b, quantize_a=quantize_a, threads=1)
+    expected = a.astype(np.float64) @ columns
+    tolerance = (3e-2 if quantize_a else 1e-4) * np.abs(expected).max()
+    np.testing.assert_allclose(call()[:, :CHECKED_COLUMNS], expected, rtol=0, atol=tolerance, err_msg=name)
+    return call
+
+
+def race(calls, rounds=timing.MIN_ROUNDS):
+    """Each call's seconds in every round. It has its own loop since `timing.race` retires the slower calls."""
+    times = [[] for _ in calls]
+    for _ in range(rounds):
+        for call, seconds in zip(calls, times, strict=True):
+            seconds.append(timing.estimate(call, threaded=False, pace=timing.QUICK))
+    return times
+
+
+def gops(count, seconds):
+    return f"{2 * count * SIZE**2 / np.median(seconds) / 1e9:.0f}"
+
+
+def rows():
+    yield "Rows, int4", "ms", "Gop/s"
+    counts = range(1, 17)
+    for count, seconds in zip(counts, race([product(count, "int4", "int8") for count in counts]), strict=True):
+        yield count, f"{np.median(seconds) * 1e3:.2f}", gops(count, seconds)
+
+
+def gguf_types():
+    yield "Type", "Rows", "Gop/s", "Against", "Ratio", "Target"
+    names = ["int4", "int8", *(name for name, _, _ in GGUF_TARGETS)]
+    for count in (512, 16, 1):
+        calls = [product(count, name, "int8") for name in names]
+        times = dict(zip(names, race(calls, 3 if count == 512 else timing.MIN_ROUNDS), strict=True))
+        for name, ours, target in GGUF_TARGETS:
+            ratio = timing.speed_ratio(times[name], times[ours])
+            yield name, count, gops(count, times[name]), ours, f"{ratio:.2f}", target
+
+
+def floats():
+    yield "Float activations", "Rows", "Gop/s", "Over dense float32", "Target"
+    for count, names, target in ((512, (*FORMATS, *GGUF_RECORDS), 0.9), (1, FOUR_BITS, 2.5)):
+        plain = product(count, "float32")
+        for name in names:
+            ours, theirs = race([product(count, name), plain], 1 if count == 512 else timing.MIN_ROUNDS)
+            yield name, count, gops(count, ours), f"{timing.speed_ratio(ours, theirs):.2f}", target
+
+
+def quantize():
+    yield f"quantize, {SIZE}×{SIZE}", "Seconds, axis 0", "Seconds, axis 1", "Target"
+    for name in FORMATS:
+        calls = [partial(tm.quantize, dense(SIZE), name, axis=axis) for axis in (0, 1)]
+        yield name, *(f"{min(seconds):.3f}" for seconds in race(calls, 2)), 0.15
+
+
+if __name__ == "__main__":
+    print_sections(__doc__, rows, gguf_types, floats, quantize)
