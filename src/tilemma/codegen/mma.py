@@ -240,7 +240,11 @@ class _Walk:
         lanes = columns.size if self.along_k else self.step.lanes
         vector = register_type(fold.total).vector(lanes)
         # Rows named by constants leave this in registers; a matrix unit's run-time rows leave it on the stack.
-        totals = function.allocate(f"[{rows.size * columns.size // lanes} x {vector}]", alignment=16)
+        totals = function.allocate(
+            f"[{rows.size * columns.size // lanes} x {vector}]", alignment=min(vector.nbytes, 64)
+        )
+        if rows.size * columns.size // lanes * 2 > self.step.unit.registers - 4:
+            totals = function.opaque(totals)  # left to itself, LLVM would shuffle some through registers as well
 
         def place(row: Index, column: int) -> Value:
             return totals + (row * columns.size + column) * fold.total.size

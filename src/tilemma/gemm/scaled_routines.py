@@ -64,6 +64,9 @@ def scaling_fold(scheme: Scheme, step: Step, call: Fields, *, scales_sums: bool)
     depth: Index = call["padded_depth"] if scheme.repeats else scheme.chunk
     total: Element = FLOAT32 if scales_sums else step.sums
 
+    zero = stored_zero(scheme, step)
+    starts_there = step.stored_group == step.group  # other steps keep short sums, and add them to nothing at the end
+
     def operands(block: Block) -> tuple[GroupedView, RecordView]:
         assert isinstance(block.a, GroupedView) and isinstance(block.b, RecordView)
         return block.a, block.b
@@ -77,6 +80,8 @@ def scaling_fold(scheme: Scheme, step: Step, call: Fields, *, scales_sums: bool)
         offsets = {} if scheme.is_symmetric else {column: b.offset(column, step.lanes) for column in columns}
 
         def combine(total: Value, sums: Value, row: Index, column: int) -> Value:
+            if zero and not starts_there:
+                sums = sums + start(block, row)
             # The two scales meet first: each may be extreme where their product is not.
             total = step.unit.multiply_add(sums.cast(F32), scales[column] * a.header(SCALE, row).load(F32), total)
             if offsets:
@@ -87,4 +92,4 @@ def scaling_fold(scheme: Scheme, step: Step, call: Fields, *, scales_sums: bool)
 
     if not scales_sums:
         return Fold(depth, total, None, is_whole=True)
-    return Fold(depth, total, combiner, start if stored_zero(scheme, step) else None, is_whole=True)
+    return Fold(depth, total, combiner, start if zero and starts_there else None, is_whole=True)

@@ -1,7 +1,5 @@
 """The strategies for a block-scaled B."""
 
-import os
-
 from tilemma.codegen.mma import Schedule
 from tilemma.formats.elements import INT8, INT32
 from tilemma.formats.records import PANEL, WORD, Records
@@ -14,7 +12,6 @@ from tilemma.gemm.strategies import STRIP_TILES, Method
 from tilemma.isa.base import InstructionSet, Step, Tile
 from tilemma.runtime.cpu import Caches
 
-E = lambda n, d: int(os.environ.get(n, d))
 _DECODED_DEPTH = 512
 _LONG_DEPTH = 8192  # sums stay in registers, so K is blocked only to bound the packed operands
 _DECODING_ROWS = 12  # up to here, decoding floats in registers for every strip beats decoding a block first
@@ -31,7 +28,7 @@ def choose_scaled(problem: Problem, records: Records, isa: InstructionSet, cache
         )
         return _in_registers("block-scaled integers", problem, records, isa, step, caches)
     steps = [step for step in isa.steps_for(problem.sums, problem.sums, problem.sums) if step.pays_for(*problem[:3])]
-    if a_records or problem.rows <= E("DR", _DECODING_ROWS):
+    if a_records or problem.rows <= _DECODING_ROWS:
         step = next(step for step in steps if step.multiply)
         return _in_registers("block-scaled floats", problem, records, isa, step, caches)
     return _decoded(problem, records, isa, steps[0], caches)
@@ -41,19 +38,19 @@ def _in_registers(
     name: str, problem: Problem, records: Records, isa: InstructionSet, step: Step, caches: Caches
 ) -> Method:
     """B is decoded in registers, in blocks that stay in the second-level cache as they are stored."""
-    scheme, b, tile = records.scheme, storage_of(problem.b), _tile(problem.rows, step)
+    scheme, b, tile = records.scheme, storage_of(problem.b), _tile(problem, records, step)
     has_header = problem.quantizes_a or problem.a.records is not None
     a = Storage(step.a, "grouped" if has_header else "padded", tile.rows, step.stored_group)
     pack_a = Packer(isa.unit, "a", storage_of(problem.a), a, stored_zero(scheme, step))
     pack_b = None
     if b.panel == 1 and (problem.rows > _GATHERING_ROWS or step.is_matrix_unit):
         pack_b = Packer(isa.unit, "b", b, b._replace(panel=PANEL))
-    schedule = Schedule(step, tile, columns_outermost=bool(E("CO", 0)))
+    schedule = Schedule(step, tile)
     kernel = Kernel(schedule, a, pack_b.target if pack_b else b, b_in_scratch=bool(pack_b))
-    depth = _depth(problem, records, E("KC", _LONG_DEPTH))
+    depth = _depth(problem, records, _LONG_DEPTH)
     column_bytes = records.column_bytes(depth // records.padded_depth * records.depth)
-    most_columns = E("BB", caches.l2 // 2048) * 1024 // column_bytes * (1 if problem.rows > tile.rows else 4)
-    return Method(name, kernel, pack_a, pack_b, depth, most_columns, E("ST", STRIP_TILES) * tile.rows)
+    most_columns = caches.l2 // 2 // column_bytes * (1 if problem.rows > tile.rows else 4)
+    return Method(name, kernel, pack_a, pack_b, depth, most_columns, STRIP_TILES * tile.rows)
 
 
 def _decoded(problem: Problem, records: Records, isa: InstructionSet, step: Step, caches: Caches) -> Method:
@@ -72,12 +69,13 @@ def _depth(problem: Problem, records: Records, most: int) -> int:
     return even_share(problem.padded_depth, most, records.padded_depth * records.scheme.groups)
 
 
-def _tile(rows: int, step: Step) -> Tile:
+def _tile(problem: Problem, records: Records, step: Step) -> Tile:
     """Integer sums and their float totals share the registers with B's codes. Widths suit a panel of 16."""
     if step.is_matrix_unit:
         return step.tile
-    if rows == 1:
-        return Tile(1, E("V1", 4) * step.lanes)
+    if problem.rows == 1:
+        is_laborious = records.scheme.has_table or not problem.b.is_packed  # each vector then needs four registers
+        return Tile(1, (2 if is_laborious else 4) * step.lanes)
     if step.lanes == PANEL:
         return Tile(4, 3 * step.lanes)
-    return Tile(E("TR", 6 if step.unit.registers > 16 else 4), E("TV", 2) * step.lanes)
+    return Tile(6 if step.unit.registers > 16 else 4, 2 * step.lanes)

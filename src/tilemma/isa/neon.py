@@ -192,7 +192,9 @@ def neon_steps(unit: VectorUnit) -> tuple[Step, ...]:
 def _neon(name: str, *features: str) -> InstructionSet:
     target = Target("aarch64", frozenset({"neon", *features}))
     shuffles = ((16, "llvm.aarch64.neon.tbl1.v16i8"),)
-    unit = VectorUnit(target, nbytes=16, registers=32, has_fma=True, converts_float16=True, register_class="w", byte_shuffles=shuffles)
+    unit = VectorUnit(
+        target, nbytes=16, registers=32, has_fma=True, converts_float16=True, register_class="w", byte_shuffles=shuffles
+    )
     return InstructionSet(name, unit, neon_steps(unit))
 
 

@@ -1,4 +1,7 @@
-"""Where workers run, on Linux. Only the pool's own threads are ever moved, and only among their caller's CPUs."""
+"""Where workers run, on Linux. Only the pool's own threads are ever moved.
+
+They keep to the CPUs that their caller was allowed when it last changed CPU.
+"""
 
 from tilemma.ir import I32, I64, Function, Value
 from tilemma.ir.record import Fields
