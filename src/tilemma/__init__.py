@@ -7,6 +7,9 @@ from tilemma.gemm.matmul import matmul
 from tilemma.gemm.packed import PackedMatrix, pack
 from tilemma.gemm.quantized import QuantizedMatrix
 from tilemma.isa.registry import available_isas, use_isa
+from tilemma.quant.quantize import quantize
+from tilemma.quant.files import load, save
+from tilemma.quant.gguf import from_gguf
 from tilemma.runtime.threads import get_num_threads, set_num_threads
 from tilemma.tile import (
     Int,
@@ -35,7 +38,9 @@ __all__ = [
     "atoms",
     "available_isas",
     "explain",
+    "from_gguf",
     "get_num_threads",
+    "load",
     "make_layout",
     "make_shape",
     "make_stride",
@@ -45,6 +50,8 @@ __all__ = [
     "matmul",
     "mma",
     "pack",
+    "quantize",
+    "save",
     "set_num_threads",
     "store",
     "use_isa",

@@ -7,9 +7,12 @@ from numpy.typing import ArrayLike
 
 from tilemma.codegen.copy import CACHE_LINE
 from tilemma.formats.elements import element_of
+from tilemma.formats.quantized import Codebook, Group
 from tilemma.gemm.dtypes import types_for
 from tilemma.gemm.operands import as_array
 from tilemma.gemm.problem import Matrix
+from tilemma.gemm.quantized import QuantizedMatrix
+from tilemma.gemm.records import interleaved, separated
 from tilemma.gemm.routines import Packer, run_packer
 from tilemma.gemm.sizes import ceil_div, round_up
 from tilemma.gemm.storage import storage_of
@@ -20,12 +23,21 @@ _BLOCK = 384  # columns and k packed in one go: whole panels and groups, few eno
 
 
 class PackedMatrix(StoredMatrix):
-    """A copy of a matrix, in its own dtype, arranged as this CPU's kernels read it. `pack` makes one."""
+    """A copy of a matrix, in its own dtype or format, arranged as this CPU's kernels read it. `pack` makes one."""
 
-    __slots__ = ("_dtype", "_matrix")
+    __slots__ = ("_dtype", "_grouping", "_matrix")
+    _dtype: np.dtype[Any]
+    _grouping: tuple[str | Codebook, Group] | None  # a quantised matrix's format and group
 
-    def __init__(self, b: ArrayLike) -> None:
-        source = as_array(b, "b")
+    def __init__(self, b: ArrayLike | QuantizedMatrix) -> None:
+        if isinstance(b, QuantizedMatrix):
+            self._shape, self._dtype, self._grouping = b.shape, np.dtype(np.float32), (b.format, b.group)
+            self._data, self._matrix = interleaved(*b._as_operand("b"), *b.shape[::-1])
+        else:
+            self._grouping = None
+            self._pack_dense(as_array(b, "b"))
+
+    def _pack_dense(self, source: Array) -> None:
         element = element_of(source.dtype, "b")
         if source.ndim != 2:
             raise ValueError(f"b has shape {source.shape}; only a matrix, with two dimensions, can be packed")
@@ -52,8 +64,11 @@ class PackedMatrix(StoredMatrix):
     def nbytes(self) -> int:
         return self._data.nbytes
 
-    def unpack(self) -> Array:
-        """Return the matrix as a new array."""
+    def unpack(self) -> Any:
+        """Return the matrix as a new array, or a new `QuantizedMatrix` if it was one."""
+        if self._grouping and self._matrix.records:
+            data = separated(self._data, self._matrix, *self._shape[::-1])
+            return QuantizedMatrix._from_records(data, self._matrix.records, self._shape, 0, *self._grouping)
         (depth, columns), (element, pitch, k_bytes, panel, group, _) = self._shape, self._matrix
         shape = (ceil_div(depth, group), group, ceil_div(columns, panel), panel)
         strides = (group * k_bytes, element.size, pitch, group * element.size)
@@ -73,12 +88,14 @@ class PackedMatrix(StoredMatrix):
         return PackedMatrix, (self.unpack(),)
 
     def __repr__(self) -> str:
+        if self._grouping:
+            return f"PackedMatrix(shape={self._shape}, format={self._grouping[0]!r}, group={self._grouping[1]})"
         return f"PackedMatrix(shape={self._shape}, dtype={self._dtype})"
 
 
 PackedMatrix.__module__ = "tilemma"  # pickles name it, and only its public name is for good
 
 
-def pack(b: ArrayLike | PackedMatrix) -> PackedMatrix:
+def pack(b: ArrayLike | QuantizedMatrix | PackedMatrix) -> PackedMatrix:
     """Return a copy of the matrix `b` that `matmul` reads faster as its right operand, above all with few rows."""
     return b if isinstance(b, PackedMatrix) else PackedMatrix(b)

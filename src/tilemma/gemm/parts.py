@@ -21,7 +21,7 @@ class Parts(NamedTuple):
     zeros: Array | None
 
     @property
-    def T(self) -> "Parts":  # noqa: N802
+    def T(self) -> "Parts":
         return Parts(self.codes.T, self.scales.T, None if self.zeros is None else self.zeros.T)
 
 
@@ -96,7 +96,7 @@ def _exponents(scales: Array) -> Array:
     wrong = (fractions != 0.5) | (abs(exponents - 1) > E8M0_BIAS)
     if wrong.any():
         raise ValueError(
-            f"scales holds {scales[wrong][0]}; MX scales are powers of two from 2**-127 to 2**127, or e8m0 bits as uint8"
+            f"scales holds {scales[wrong][0]}; MX scales are powers of two from 2**-127 to 2**127, or their uint8 bits"
         )
     result: Array = (exponents - 1 + E8M0_BIAS).astype(np.uint8)
     return result

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from tilemma.formats.elements import dtype_named
+from tilemma.formats.gguf import GGUF_RECORDS
 from tilemma.formats.quantized import Codebook, Group, block_of, checked_axis, checked_group, format_of, is_own
 from tilemma.formats.records import Records
 from tilemma.gemm.parts import E8M0_BIAS, Parts, checked_codes, checked_factors, into_records, out_of_records
@@ -89,7 +89,7 @@ class QuantizedMatrix(StoredMatrix):
         return self._data.nbytes + sum(data.nbytes for data, _ in self._crosswise)
 
     @property
-    def T(self) -> QuantizedMatrix:  # noqa: N802
+    def T(self) -> QuantizedMatrix:
         """The transpose, sharing this matrix's memory."""
         group = self._group if isinstance(self._group, int) else self._group[::-1]
         view = self._from_records(self._data, self._records, self._shape[::-1], 1 - self._axis, self._format, group)
@@ -102,7 +102,7 @@ class QuantizedMatrix(StoredMatrix):
         return values if self._axis else values.T
 
     def to_parts(self) -> tuple[Array, Array, Array | None]:
-        """Return new arrays `(codes, scales, zeros)`, as `from_parts` takes them. `zeros` is None where there are none."""
+        """Return new arrays `(codes, scales, zeros)`, as `from_parts` takes them. `zeros` may be None."""
         codes, scales, zeros = self._parts()
         if self._records.scheme.element.is_float:
             codes = codes.view(dtype_named(self._records.scheme.element))
@@ -144,12 +144,20 @@ class QuantizedMatrix(StoredMatrix):
     def __array__(self, *_: object, **__: object) -> NoReturn:
         raise TypeError("a QuantizedMatrix is not an array; call its dequantize() to get one")
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Pickled as its parts, which do not depend on how a release stores them."""
-        assert is_own(self._format)
-        return partial(type(self).from_parts, format=self._format, group=self._group, axis=self._axis), (
-            *self._parts(),
-        )
+    def __getstate__(self) -> dict[str, Any]:
+        """Parts, or GGUF's own blocks: neither depends on how a release stores them."""
+        state: dict[str, Any] = {"format": self._format, "group": self._group, "axis": self._axis}
+        if is_own(self._format):
+            return state | self._parts()._asdict()
+        return state | {"shape": self._shape, "data": np.ascontiguousarray(self._data)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "data" in state:
+            made = self._from_records(records=GGUF_RECORDS[state["format"]], **state)
+        else:
+            made = self.from_parts(**state)
+        for name in (*StoredMatrix.__slots__, *QuantizedMatrix.__slots__):
+            setattr(self, name, getattr(made, name))
 
     def __repr__(self) -> str:
         return f"QuantizedMatrix(shape={self._shape}, format={self._format!r}, group={self._group}, axis={self._axis})"

@@ -1,0 +1,78 @@
+"""The two passes that quantise panels of floats: measure each group, then encode it. Lanes are columns."""
+
+from typing import NamedTuple
+
+from tilemma.codegen.convert import convert
+from tilemma.codegen.view import View
+from tilemma.formats.elements import FLOAT32, UINT32
+from tilemma.formats.quantized import TABLE_ENTRIES, Format
+from tilemma.ir import F32, I32, U32, Value, maximum, minimum, select
+
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+
+
+class Lanes(NamedTuple):
+    """One stored group of as many columns as a vector has lanes."""
+
+    values: View
+    depth: Value
+
+    @property
+    def width(self) -> int:
+        return self.values.unit.nbytes // FLOAT32.size
+
+    def at(self, k: Value) -> Value:
+        return self.values.moved(k=k).block(0, self.width, 0, 1, FLOAT32)
+
+
+def emit_ranges(group: Lanes, target: View) -> None:
+    """Write the largest magnitudes, the least values and the greatest. A NaN or infinity shows in the first."""
+    function = group.depth.function
+    first = group.at(function.index(0))
+    largest, low, high = (function.variable(x) for x in (first.view(U32).like(0), first, first))
+    with function.loop(0, group.depth) as k:
+        values = group.at(k)
+        largest.value = largest.value.intrinsic("umax", values.view(U32) & 0x7FFFFFFF)
+        low.value, high.value = minimum(low.value, values), maximum(high.value, values)
+    for row, vector in enumerate((largest.value.view(F32), low.value, high.value)):
+        target.write(0, row, vector, FLOAT32)
+
+
+def emit_codes(group: Lanes, format: Format, factors: View, steps: Value, target: View) -> None:
+    """Write words of codes. `factors` has the divisors and the zeros; `steps` has a table's thresholds and codes."""
+    function, bits = group.depth.function, format.element.used_bits or 8
+    divisors, zeros = (factors.block(0, group.width, row, 1, FLOAT32) for row in range(2))
+    per_word = 32 // bits
+    with function.loop(0, group.depth, per_word) as first:
+        word = function.constant(I32.vector(group.width), 0)
+        for i in range(per_word):
+            codes = _encoded(group.values, group.at(first + i) / divisors, zeros, format, steps)
+            word = word | codes << i % 4 * 8 + i // 4 * 4
+        with_padding = function.variable(word)
+        with function.when(first + per_word > group.depth):
+            kept = function.constant(I32, 0)
+            for i in range(per_word):
+                kept = kept | select(first + i < group.depth, kept.like((1 << bits) - 1), 0) << i % 4 * 8 + i // 4 * 4
+            with_padding.value = word & kept
+        target.write(0, first // per_word, with_padding.value.view(U32), UINT32)
+
+
+def _encoded(source: View, ratios: Value, zeros: Value, format: Format, steps: Value) -> Value:
+    if format.table:
+        codes = (steps + 4 * TABLE_ENTRIES).load(I32).splat(ratios.type.lanes)
+        for step in range(1, TABLE_ENTRIES):
+            codes = codes + select(
+                ratios > (steps + 4 * step).load(F32), codes.like((steps + 4 * (TABLE_ENTRIES + step)).load(I32)), 0
+            )
+        return codes
+    if format.has_zeros:
+        codes = _rounded(ratios) + _rounded(zeros)
+        return minimum(maximum(codes, format.lowest), format.highest)
+    ratios = minimum(maximum(ratios, -format.largest), format.largest)
+    if format.element.is_float:
+        return convert(source.unit, ratios, FLOAT32, format.element).cast(U32).view(I32)
+    return _rounded(ratios) + format.bias & 0xFF
+
+
+def _rounded(values: Value) -> Value:
+    return (values + _ROUNDER).view(I32) - values.like(_ROUNDER).view(I32)

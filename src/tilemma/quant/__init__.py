@@ -1,0 +1,1 @@
+"""Quantising matrices, and reading and writing quantised ones."""

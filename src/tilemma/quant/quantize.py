@@ -1,0 +1,182 @@
+"""`quantize`: copy a tile of the matrix into float32 panels, measure its groups, and encode them into records."""
+
+import ctypes
+from collections.abc import Iterator
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tilemma.codegen.quantize import Lanes, emit_codes, emit_ranges
+from tilemma.codegen.view import Axis, View
+from tilemma.formats.elements import FLOAT32, UINT32, element_of
+from tilemma.formats.quantized import Codebook, Format, Group, block_of, checked_axis, checked_group, format_of
+from tilemma.formats.records import PANEL, WORD, Records
+from tilemma.gemm.operands import as_array
+from tilemma.gemm.parts import empty_records
+from tilemma.gemm.problem import Matrix
+from tilemma.gemm.quantized import QuantizedMatrix
+from tilemma.gemm.routines import Packer, run_packer
+from tilemma.gemm.sizes import round_up
+from tilemma.gemm.storage import Storage, storage_of
+from tilemma.gemm.stored import Array, aligned_zeros
+from tilemma.ir import PTR, VOID, Module, Record, minimum
+from tilemma.isa.base import VectorUnit
+from tilemma.isa.registry import current_isa
+from tilemma.quant.scales import chosen_factors, e8m0_bits, table_steps
+from tilemma.runtime.compiler import Routine
+
+_TILE_COLUMNS, _TILE_ELEMENTS = 256, 1 << 18
+_K_BYTES = PANEL * FLOAT32.size
+_OVERREAD = 9  # k past a tile's end: the rest of a word of codes, and one to keep panels out of each other's cache sets
+
+# `numbers` are ranges or factors, addressed (kind, group, column), with `width` columns.
+_PASS = Record("columns depth group_depth panel_bytes width kind_bytes pitch record_bytes")
+_RUN = ctypes.CFUNCTYPE(None, ctypes.c_char_p, *[ctypes.c_void_p] * 4)
+
+
+def quantize(w: ArrayLike, format: str | Codebook, *, group: Group | None = None, axis: int = 0) -> QuantizedMatrix:
+    """Round the matrix `w` to codes, half to even, with a scale for each group.
+
+    Args:
+        format: "int8", "int4", "uint4", "nf4", "fp8_e4m3", "mxfp8", "mxfp4" or a `Codebook`.
+        group: How many elements along `axis` share a scale: 32 by default, or -1 for all. A pair (rows, columns) shares
+            one over a block, and serves either axis.
+        axis: The one that products sum over: 0 for a right operand `(K, N)`; 1 for a left operand, or for a
+            checkpoint's `(N, K)` weight, whose layer is then `x @ q.T`.
+    """
+    described, axis, source = format_of(format), checked_axis(axis), as_array(w, "w")
+    element_of(source.dtype, "w")
+    if source.ndim != 2:
+        raise ValueError(f"w has shape {source.shape}; only a matrix, with two dimensions, can be quantised")
+    shape = (source.shape[0], source.shape[1])
+    group = checked_group(group, described, shape, axis)
+    block = block_of(group, axis)
+    records = described.records(block[1], shape[axis])
+    data = empty_records(records, shape[1 - axis], shape[axis])
+    if source.size:
+        _Quantizer(source, axis, described, records, data).run(block)
+    return QuantizedMatrix._from_records(data, records, shape, axis, format, group)
+
+
+class _Tile(NamedTuple):
+    columns: slice
+    groups: slice  # stored ones
+
+
+class _Quantizer:
+    def __init__(self, w: Array, axis: int, format: Format, records: Records, data: Array) -> None:
+        self._source, self._axis = w if axis else w.T, axis
+        self._format, self._records, self._unit = format, records, current_isa().unit
+        (self._columns, self._depth), self._groups = self._source.shape, records.groups_in(w.shape[axis])
+        self._data = data.reshape(self._columns, self._groups, records.nbytes)
+        self._width = min(round_up(self._columns, PANEL), _TILE_COLUMNS)
+        self._tile_groups = min(max(_TILE_ELEMENTS // self._width // records.depth, 1), self._groups)
+        self._panel_bytes = (self._tile_groups * records.depth + _OVERREAD) * _K_BYTES
+        self._panels = aligned_zeros(self._panel_bytes * self._width // PANEL)
+        self._steps = table_steps(format.table)
+
+    def run(self, block: tuple[int, int]) -> None:
+        if block[0] == 1 and (block[1] == self._records.depth or (block[1] >= self._depth and self._groups == 1)):
+            for tile in self._staged_tiles():
+                self._encode(tile, chosen_factors(self._measure(tile), self._format))
+            return
+        # Groups may span tiles, so all are measured before any is encoded.
+        ranges = np.empty((3, self._groups, self._columns), np.float32)
+        for tile in self._staged_tiles():
+            ranges[:, tile.groups, tile.columns] = self._measure(tile)
+        owners = (
+            np.arange(self._groups) * self._records.depth // min(block[1], self._depth),
+            np.arange(self._columns) // min(block[0], self._columns),
+        )
+        for axis, owner in enumerate(owners):
+            starts = np.flatnonzero(np.diff(owner, prepend=-1))
+            extremes = zip((np.maximum, np.minimum, np.maximum), ranges, strict=True)
+            ranges = np.stack([extreme.reduceat(values, starts, axis) for extreme, values in extremes])
+        factors = chosen_factors(ranges, self._format)
+        for tile in self._staged_tiles():
+            self._encode(tile, factors[:, owners[0][tile.groups, None], owners[1][tile.columns]])
+
+    def _staged_tiles(self) -> Iterator[_Tile]:
+        plain = Matrix(element_of(self._source.dtype, "w"), *self._source.strides)
+        packer = Packer(self._unit, "b", storage_of(plain), Storage(FLOAT32, "panels", PANEL))
+        fields = {"b_outer": plain.outer, "b_k": plain.k, "packed_b_outer": self._panel_bytes}
+        for column in range(0, self._columns, self._width):
+            for group in range(0, self._groups, self._tile_groups):
+                tile = _Tile(slice(column, column + self._width), slice(group, group + self._tile_groups))
+                window = self._window(tile)
+                run_packer(packer, fields, self._panels.ctypes.data, window.ctypes.data, *window.shape)
+                yield tile
+
+    def _window(self, tile: _Tile) -> Array:
+        depth = self._records.depth
+        return self._source[tile.columns, tile.groups.start * depth : tile.groups.stop * depth]
+
+    def _measure(self, tile: _Tile) -> Array:
+        columns, groups, _ = self._data[tile].shape
+        padded = np.empty((3, groups, self._width), np.float32)
+        self._pass(None, tile, padded, 0)
+        ranges = padded[..., :columns]
+        if not np.isfinite(ranges[0]).all():
+            raise self._not_finite(tile)
+        return ranges
+
+    def _not_finite(self, tile: _Tile) -> ValueError:
+        window = self._window(tile)
+        with np.errstate(all="ignore"):
+            column, k = np.argwhere(~np.isfinite(window.astype(np.float32)))[0]
+        place = [int(tile.groups.start * self._records.depth + k), int(tile.columns.start + column)]
+        return ValueError(
+            f"w{place[::-1] if self._axis else place} is {window[column, k]}; every weight must be finite in float32"
+        )
+
+    def _encode(self, tile: _Tile, factors: Array) -> None:
+        target, header = self._data[tile], self._records.scheme.codes[0].field.offset
+        if self._format.is_mx:
+            target[..., 0] = e8m0_bits(factors[0]).T
+        else:
+            target[..., :header].view(np.float32)[...] = factors[: header // FLOAT32.size].T
+        padded = np.ones((2, target.shape[1], self._width), np.float32)
+        padded[..., : len(target)] = factors
+        padded[0][padded[0] == 0] = 1  # such a group is all zeros, or too small to tell from them
+        encoding = self._format._replace(table=(0.0,), largest=0, highest=0) if self._format.table else self._format
+        self._pass(encoding._replace(is_mx=False), tile, padded, target.ctypes.data + header)
+
+    def _pass(self, encoding: Format | None, tile: _Tile, numbers: Array, target: int) -> None:
+        columns, depth = self._window(tile).shape
+        fields = _PASS.pack(
+            columns=columns,
+            depth=depth,
+            group_depth=self._records.depth,
+            panel_bytes=self._panel_bytes,
+            width=self._width,
+            kind_bytes=numbers.nbytes // len(numbers),
+            pitch=self._groups * self._records.nbytes,
+            record_bytes=self._records.nbytes,
+        )
+        run = _RUN(pass_routine(self._unit, encoding).address)
+        run(fields, self._panels.ctypes.data, numbers.ctypes.data, self._steps.ctypes.data, target)
+
+
+@cache
+def pass_routine(unit: VectorUnit, encoding: Format | None) -> Routine:
+    """Encodes a tile, or, with no encoding, measures it. A table's entries are read at run time."""
+    function = Module().function("quantize", VOID, *[PTR] * 5, attributes=unit.attributes)
+    record, panels, numbers, steps, target = function.arguments
+    call, size = _PASS.at(record), FLOAT32.size
+    columns, depth, group_depth = call["columns"], call["depth"], call["group_depth"]
+    with function.loop(0, columns, unit.nbytes // size) as column:
+        panel = panels + column // PANEL * call["panel_bytes"] + column % PANEL * size
+        values = View(unit, panel, FLOAT32, Axis(size), Axis(_K_BYTES), padded=True)
+        with function.loop(0, (depth + group_depth - 1) // group_depth) as index:
+            first = index * group_depth
+            group = Lanes(values.moved(k=first), minimum(depth - first, group_depth))
+            place = numbers + (index * call["width"] + column) * size
+            per_group = View(unit, place, FLOAT32, Axis(size), Axis(call["kind_bytes"]), padded=True)
+            if encoding is None:
+                emit_ranges(group, per_group)
+            else:
+                words = View(unit, target + index * call["record_bytes"], UINT32, Axis(call["pitch"]), Axis(WORD))
+                emit_codes(group, encoding, per_group, steps, words.bounded(columns).moved(column))
+    return Routine(function.module, unit.target)
