@@ -43,6 +43,18 @@ def test_the_check_finds_one_missing_term(dtype):
     assert problem.fault(result).startswith("1 of 35")
 
 
+def test_scaled_floors_depend_on_width_and_threads():
+    rows = suite.select(["scaled g32 512"])
+    assert [(row.floor_at(1), row.floor_at(2)) for row in rows] == [(2.4, 2.0), (2.4, 2.0), (2.0, 2.0)]
+
+
+@pytest.mark.parametrize("format", ["int4", "uint4", "int8"])
+def test_the_check_allows_int8_activations_and_finds_a_missing_group(format):
+    problem = Problem(Row("test", "f32", (5, 70, 4096), packed=True, scaling=suite.Scaling(format, 32)))
+    assert problem.fault(np.rint(problem.a * 254) / 254 @ problem.b) is None
+    assert "differ" in problem.fault(problem.a[:, 32:] @ problem.b[32:])
+
+
 def test_the_check_finds_nan_and_a_wrong_shape():
     problem = Problem(Row("test", "f32", (2, 3, 4)))
     assert problem.fault(np.full((2, 3), np.nan, np.float32)).startswith("6 of 6")

@@ -9,13 +9,18 @@ import pytest
 
 from tilemma.cli.asm import large_product
 from tilemma.formats.elements import ELEMENTS, FLOAT32
+from tilemma.formats.gguf import GGUF_RECORDS
+from tilemma.formats.records import PANEL, own_records, small_unsigned
+from tilemma.gemm.planner import plan
 from tilemma.gemm.problem import Epilogue
+from tilemma.gemm.records import records_matrix
 from tilemma.gemm.routines import Finisher, finisher_routine, kernel_routine, packer_routine
 from tilemma.gemm.storage import Storage
 from tilemma.ir import F32, Module
 from tilemma.isa.generic import generic_for
 from tilemma.isa.registry import INSTRUCTION_SETS
 from tilemma.runtime.compiler import HOST_ARCHITECTURE, Routine
+from tilemma.runtime.cpu import DEFAULT_CACHES
 from tilemma.runtime.symbols import C_SYMBOLS, PYTHON_SYMBOLS
 
 # Least first, so that code which several sets share is read as the least of them compiles it.
@@ -35,6 +40,15 @@ INTENDED = {
     "neon-i8mm": {"int8": "smmla", "uint8": "ummla", "int8,uint8": "usmmla", "uint8,int8": "usmmla"},
     "neon-bf16": {"bfloat16": "bfmmla"},
     "sme": {"float64": "fmopa", "float32": "fmopa", "float16": "fmopa", "bfloat16": "bfmopa", "int8": "smopa"},
+}
+SCALED_WEIGHTS = GGUF_RECORDS | {"int4": own_records(small_unsigned(4), FLOAT32, 128, 1024, zero=8)}
+# For block-scaled codes of up to 6 bits, and of 8.
+SCALED_INTENDED = {
+    **dict.fromkeys(("avx2", "avx512"), ("vpmaddubsw", "vpmaddwd")),
+    **dict.fromkeys(("avx2-vnni", "avx512-vnni", "avx512-bf16"), ("vpdpbusd", "vpdpbusd")),
+    **dict.fromkeys(("neon-dot", "neon-i8mm", "neon-bf16"), ("sdot", "sdot")),
+    "neon": ("smlal", "smlal"),
+    "sme": ("smopa", "smopa"),
 }
 # What may appear only where the set has the feature.
 SIGNS = {
@@ -124,6 +138,17 @@ def assert_within_set(assembly, target):
         assert not re.search(r"\b[xw]18\b", assembly)
 
 
+def assert_modes_kept_apart(routine):
+    if routine.target.architecture != "aarch64":
+        return
+    streaming = re.findall(r"^define .* @(\w+)\(.*aarch64_pstate_sm_enabled", routine.text, re.M)
+    for function, body in re.findall(r"^(\w+):(.*?)^\.Lfunc_end", assembly_of(routine), re.M | re.S):
+        if function in streaming:
+            assert not re.search(r"\bv\d+\.\d+[bhsd]\b", body), "NEON is illegal in streaming mode"
+        else:
+            assert not re.search(SCALABLE, body), f"{function} needs SVE"
+
+
 def assert_needs_only_ours(routine):
     assert needed_symbols(shared(routine)) <= {*PYTHON_SYMBOLS, *C_SYMBOLS}
 
@@ -148,13 +173,43 @@ def test_kernel(name, dtypes):
     if step.instruction in ("fmla", "smlal", "umlal", "mla", "sdot", "udot") and name.startswith("neon"):
         assert all(line.endswith("]") for line in loop if count(step.instruction, [line])), "not by lane"
 
-    if routine.target.architecture == "aarch64":
-        streaming = re.findall(r"^define .* @(\w+)\(.*aarch64_pstate_sm_enabled", routine.text, re.M)
-        for function, body in re.findall(r"^(\w+):(.*?)^\.Lfunc_end", assembly, re.M | re.S):
-            if function in streaming:
-                assert not re.search(r"\bv\d+\.\d+[bhsd]\b", body), "NEON is illegal in streaming mode"
-            else:
-                assert not re.search(SCALABLE, body), f"{function} needs SVE"
+    assert_modes_kept_apart(routine)
+
+
+def scaled_recipe(name, weights, rows, quantizes_a):
+    """Weights are packed for one row alone, so that a product of many rows has both packers."""
+    records, dense = SCALED_WEIGHTS[weights], recipe_for(name, "float32").problem
+    b = records_matrix(records, records.column_bytes(dense.depth), PANEL if rows == 1 else 1)
+    return plan(dense._replace(rows=rows, b=b, quantizes_a=quantizes_a), SETS[name], DEFAULT_CACHES, threads=1)
+
+
+def assert_sound(name, recipe):
+    packers = map(packer_routine, filter(None, (recipe.pack_a, recipe.pack_b)))
+    for routine in (kernel_routine(recipe.kernel), *packers):
+        assert_needs_only_ours(routine)
+        assert_within_set(assembly_of(routine), SETS[name].target)
+        assert_modes_kept_apart(routine)
+
+
+@pytest.mark.parametrize("weights", ["int4", "Q8_0", "Q6_K"])
+def test_block_scaled_integers(name, weights):
+    recipe = scaled_recipe(name, weights, 1024, quantizes_a=True)
+    assert_sound(name, recipe)
+    step, tile, *_ = recipe.kernel.schedule
+    if name in SCALED_INTENDED:
+        assert step.instruction == SCALED_INTENDED[name][weights == "Q8_0"]
+    # The float totals may live on the stack, so traffic there is not counted.
+    lines = re.findall(r"^\t(?:\{vex\}\t)?([a-z].*)", assembly_of(kernel_routine(recipe.kernel)), re.M)
+    sums_at_once = step.lanes**2 if step.is_matrix_unit else step.lanes
+    assert count(step.instruction, lines) >= tile.rows * tile.columns // sums_at_once
+
+
+@pytest.mark.parametrize("rows", [1, 1024])
+def test_block_scaled_tables(name, rows):
+    recipe = scaled_recipe(name, "MXFP4", rows, quantizes_a=False)
+    assert_sound(name, recipe)
+    decoder = packer_routine(recipe.pack_b) if recipe.pack_b else kernel_routine(recipe.kernel)
+    assert name.startswith("generic") or re.search(r"\t(vpshufb|tbl)\t", assembly_of(decoder))
 
 
 @pytest.mark.parametrize("dtypes", ["float64", "bfloat16", "float16", "float8_e4m3fn", "int8"])
