@@ -89,7 +89,7 @@ def floats():
     for count, names, target in ((512, (*FORMATS, *GGUF_RECORDS), 0.9), (1, FOUR_BITS, 2.5)):
         plain = product(count, "float32")
         for name in names:
-            ours, theirs = race([product(count, name), plain], 1 if count == 512 else timing.MIN_ROUNDS)
+            ours, theirs = race([product(count, name), plain], 2 if count == 512 else timing.MIN_ROUNDS)
             yield name, count, gops(count, ours), f"{timing.speed_ratio(ours, theirs):.2f}", target
 
 
