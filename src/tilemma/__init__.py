@@ -7,9 +7,9 @@ from tilemma.gemm.matmul import matmul
 from tilemma.gemm.packed import PackedMatrix, pack
 from tilemma.gemm.quantized import QuantizedMatrix
 from tilemma.isa.registry import available_isas, use_isa
-from tilemma.quant.quantize import quantize
 from tilemma.quant.files import load, save
 from tilemma.quant.gguf import from_gguf
+from tilemma.quant.quantize import quantize
 from tilemma.runtime.threads import get_num_threads, set_num_threads
 from tilemma.tile import (
     Int,

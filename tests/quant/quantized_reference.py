@@ -1,0 +1,116 @@
+"""The formats again, in plain NumPy."""
+
+import ml_dtypes
+import numpy as np
+
+import tilemma as tm
+
+CODEBOOK = tm.Codebook([3, -1.5, 0.25, 0, -4, 1])
+INTEGER_FORMATS = ["int8", "int4", "uint4"]
+FORMATS = [*INTEGER_FORMATS, "nf4", "fp8_e4m3", "mxfp8", "mxfp4", CODEBOOK]
+FP8, FP4 = ml_dtypes.float8_e4m3fn, ml_dtypes.float4_e2m1fn
+
+
+def is_mx(format):
+    return format in ("mxfp8", "mxfp4")
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, dtype=np.float32)
+
+
+def levels(format):
+    """What each code of a table stands for."""
+    if format == "mxfp4":
+        return np.arange(16, dtype=np.uint8).view(FP4).astype(np.float32)
+    if format == "nf4":
+        codes = np.arange(16)[:, None]
+        return tm.QuantizedMatrix.from_parts(codes, [[1.0]], format=format, group=16).dequantize()[:, 0]
+    return np.float32(format.values)
+
+
+def block(group, axis):
+    return group if isinstance(group, tuple) else (1, group) if axis else (group, 1)
+
+
+def spread(per_group, shape, sizes):
+    return per_group[np.arange(shape[0])[:, None] // sizes[0], np.arange(shape[1]) // sizes[1]]
+
+
+def reduced(operation, values, sizes):
+    for axis, size in enumerate(sizes):
+        values = operation.reduceat(values, np.arange(0, values.shape[axis], size), axis)
+    return values
+
+
+def values_of(codes, scales, zeros, format, sizes):
+    is_table = format in ("nf4", "mxfp4") or isinstance(format, tm.Codebook)
+    decoded = levels(format)[codes] if is_table else codes.astype(np.float32)
+    if zeros is not None:
+        decoded = decoded - spread(zeros, codes.shape, sizes)
+    return decoded * spread(scales.astype(np.float32), codes.shape, sizes)
+
+
+def random_parts(format, shape, sizes, seed=0):
+    random, counts = (
+        np.random.default_rng(seed),
+        [-(-extent // size) for extent, size in zip(shape, sizes, strict=True)],
+    )
+    if format in ("fp8_e4m3", "mxfp8"):
+        codes = (random.integers(0, 127, shape) + 128 * random.integers(0, 2, shape)).astype(np.uint8).view(FP8)
+    else:
+        codes = random.integers(*{"int8": (-128, 128), "int4": (-8, 8), CODEBOOK: (0, 6)}.get(format, (0, 16)), shape)
+    scales = 2.0 ** random.integers(-3, 3, counts) if is_mx(format) else random.uniform(-2, 2, counts)
+    zeros = random.uniform(-2, 17, counts).astype(np.float32) if format == "uint4" else None
+    return codes, scales.astype(np.float32), zeros
+
+
+def random_matrix(format, shape, group=32, axis=0, seed=0):
+    """A quantised matrix, and its values."""
+    group = 32 if is_mx(format) else group
+    parts = random_parts(format, shape, block(group, axis), seed)
+    matrix = tm.QuantizedMatrix.from_parts(*parts, format=format, group=group, axis=axis)
+    return matrix, values_of(*parts, format, block(group, axis))
+
+
+def quantized_parts(w, format, sizes):
+    largest = reduced(np.maximum, abs(w), sizes)
+    if format == "uint4":
+        low, high = reduced(np.minimum, w, sizes), reduced(np.maximum, w, sizes)
+        scales = np.maximum((high.astype(np.float64) - low) / 15, largest / 65536).astype(np.float32)
+    elif is_mx(format):
+        exponents = np.where(largest > 0, np.frexp(largest)[1] - 1 - (8 if format == "mxfp8" else 2), -127)
+        scales = np.float32(2.0 ** np.maximum(exponents, -127))
+    else:
+        scales = largest / np.float32({"int8": 127, "int4": 7, "fp8_e4m3": 448, "nf4": 1, CODEBOOK: 4}[format])
+    divisors = np.where(scales > 0, scales, 1)
+    ratios = w / spread(divisors, w.shape, sizes)
+    if format == "uint4":
+        zeros = np.rint(-low / divisors)
+        return np.clip(np.rint(ratios) + spread(zeros, w.shape, sizes), 0, 15), scales, zeros
+    if format in INTEGER_FORMATS:
+        return np.rint(ratios), scales, None
+    if format in ("fp8_e4m3", "mxfp8"):
+        return np.clip(ratios, -448, 448).astype(FP8), scales, None
+    if format == "mxfp4":
+        return np.clip(ratios, -6, 6).astype(FP4).view(np.uint8), scales, None
+    return abs(ratios[..., None].astype(np.float64) - levels(format)).argmin(-1), scales, None
+
+
+def as_int8_activations(a, group):
+    return values_of(*quantized_parts(a, "int8", (1, group)), "int8", (1, group))
+
+
+def assert_product(result, a, b):
+    """Within float32's rounding of sums of these sizes."""
+    a, b = a.astype(np.float64), b.astype(np.float64)
+    assert result.dtype == np.float32
+    assert result.shape == (a @ b).shape
+    assert (abs(result - a @ b) <= 2e-6 * abs(a).sum(-1, keepdims=True) * abs(b).max(initial=0)).all()
+
+
+def assert_same_parts(actual, expected):
+    for part, wanted in zip(actual, expected, strict=True):
+        assert (part is None) == (wanted is None)
+        if wanted is not None:
+            np.testing.assert_array_equal(part.astype(np.float64), wanted.astype(np.float64), strict=True)
