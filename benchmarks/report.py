@@ -7,8 +7,8 @@ from collections import defaultdict
 from pathlib import Path
 
 from tilemma.bench import chart
-from tilemma.cli.files import replacing
 from tilemma.cli.terminal import figure
+from tilemma.quant.atomic import replacing
 
 
 def merged(paths):

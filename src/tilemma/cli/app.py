@@ -12,13 +12,14 @@ from tilemma.cli.bench import bench
 from tilemma.cli.demo import demo
 from tilemma.cli.info import info
 from tilemma.cli.matmul import matmul
+from tilemma.cli.quantize import quantize
 from tilemma.cli.terminal import one_line
 
 _FAILURE = 1
 _BAD_USAGE = 2
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
-for command in (matmul, demo, bench, info, asm):
+for command in (matmul, quantize, demo, bench, info, asm):
     app.command()(command)
 
 

@@ -12,8 +12,8 @@ import typer
 import tilemma as tm
 from tilemma.bench import chart, suite, sweep
 from tilemma.bench.timing import MIN_ROUNDS
-from tilemma.cli.files import replacing
 from tilemma.cli.options import IsaOption, forced_isa
+from tilemma.quant.atomic import replacing
 
 
 def bench(

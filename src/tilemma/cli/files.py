@@ -1,14 +1,8 @@
-"""Reading .npy files without running anything in them, and writing files all or nothing."""
+"""Reading .npy files without running anything in them."""
 
-import errno
-import os
-import secrets
-import shutil
 import tokenize
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,28 +30,3 @@ def read_npy(path: Path, raw_dtype: np.dtype[Any] | None) -> NDArray[Any]:
     if raw_dtype.itemsize != array.itemsize:
         raise TypeError(f"{path} holds {array.itemsize}-byte elements, which cannot be --raw-dtype {raw_dtype}")
     return array.view(raw_dtype)
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` if the block succeeds. An unwritable path fails on entry."""
-    target = Path(os.path.realpath(path))  # Write through a link rather than over it.
-    draft = target.with_name(f".tilemma-{secrets.token_hex(8)}.tmp") if target.name else target
-    try:
-        if target.exists() and not target.is_file():
-            raise OSError(errno.EINVAL, "not a regular file")
-        if target.exists() and not os.access(target, os.W_OK):
-            raise OSError(errno.EACCES, os.strerror(errno.EACCES))
-        file = draft.open("xb")
-    except OSError as error:
-        raise OSError(f"cannot write {path}: {error.strerror}") from error
-    try:
-        with file:
-            if target.exists():
-                shutil.copymode(target, draft)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -7,9 +7,10 @@ import numpy as np
 import typer
 
 import tilemma as tm
-from tilemma.cli.files import read_npy, replacing
+from tilemma.cli.files import read_npy
 from tilemma.cli.options import IsaOption, forced_isa, parse_dtype, parse_number
 from tilemma.cli.terminal import one_line
+from tilemma.quant.atomic import replacing
 
 
 def matmul(

@@ -1,0 +1,237 @@
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tilemma as tm
+
+VERSION_1 = Path(__file__).with_name("version1.safetensors")
+FORMATS = ["int8", "int4", "uint4", "nf4", "fp8_e4m3", "mxfp8", "mxfp4", tm.Codebook([-1, 0.1, 3])]
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "saved.safetensors"
+
+
+def assert_same(found, expected):
+    for name in ("shape", "format", "group", "axis"):
+        assert getattr(found, name) == getattr(expected, name)
+    np.testing.assert_array_equal(found.dequantize(), expected.dequantize())
+
+
+def write_raw(path, header, data=b""):
+    text = header if isinstance(header, bytes) else json.dumps(header).encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text + data)
+
+
+def version_1():
+    """The committed file's header, its matrices' descriptions and its data."""
+    raw = VERSION_1.read_bytes()
+    end = 8 + int.from_bytes(raw[:8], "little")
+    header = json.loads(raw[8:end])
+    return header, json.loads(header["__metadata__"]["tilemma.matrices"]), raw[end:]
+
+
+def redescribed(path, name, changes):
+    header, matrices, data = version_1()
+    matrices[name] |= changes
+    header["__metadata__"]["tilemma.matrices"] = json.dumps(matrices)
+    write_raw(path, header, data)
+
+
+def test_version_1_still_opens():
+    expected = {
+        "int8": [[-64, 63.5, 2]],
+        "int4": [[-4, 3.5, 2], [0, -3, 12]],
+        "uint4": [[-1.5], [6], [-0.5]],
+        "nf4": [[-2, 0, 2]],
+        "fp8_e4m3": [[2, -896], [1, 3], [4, 0]],
+        "mxfp8": [[0.25, -112]],
+        "mxfp4": [[2, 24, -6]],
+        "codebook": [[6, -2, 0.5]],
+        "Q4_0": [[-8]] * 16 + [[7]] * 16,
+    }
+    loaded = tm.load(VERSION_1)
+    bias = loaded.pop("bias")
+    assert (bias.dtype, bias.tolist()) == (ml_dtypes.bfloat16, [1.5, -2])
+    assert {name: matrix.dequantize().tolist() for name, matrix in loaded.items()} == expected
+    assert (loaded["uint4"].axis, loaded["int4"].axis, loaded["fp8_e4m3"].group) == (0, 1, (2, 3))
+
+
+def test_version_1_is_what_save_writes(path):
+    tm.save(path, tm.load(VERSION_1))
+    assert path.read_bytes() == VERSION_1.read_bytes()
+
+
+def test_the_safetensors_package_finds_the_documented_tensors():
+    with pytest.importorskip("safetensors").safe_open(VERSION_1, "numpy") as file:
+        assert file.metadata()["tilemma.version"] == "1"
+        assert file.get_tensor("int4.codes").tolist() == [[0xF0, 0x09], [0x78, 0x0B]]
+        assert file.get_tensor("int4.scales").tolist() == [[0.5, 2], [3, 4]]
+        assert file.get_tensor("uint4.codes").tolist() == [[0xF0, 0x02]]
+        assert file.get_tensor("mxfp4.scales").tolist() == [[129]]
+
+
+@pytest.mark.parametrize("format", FORMATS, ids=str)
+def test_every_format_comes_back(path, format):
+    w = np.random.default_rng(0).standard_normal((71, 37), np.float32)
+    groups = [32] if format in ("mxfp8", "mxfp4") else [32, -1, (64, 32)]
+    matrices = {f"{g} {axis}": tm.quantize(w, format, group=g, axis=axis) for g in groups for axis in (0, 1)}
+    matrices["transposed"] = matrices["32 0"].T
+    matrices |= {f"empty {shape}": tm.quantize(np.ones(shape, np.float32), format) for shape in ((0, 3), (3, 0))}
+    tm.save(path, matrices)
+    loaded = tm.load(path)
+    assert list(loaded) == list(matrices)
+    for name, matrix in matrices.items():
+        assert_same(loaded[name], matrix)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_narrow_scales_stay_narrow(path, dtype):
+    q = tm.QuantizedMatrix.from_parts([[1, -2]], np.array([[0.1, 3]], dtype), format="int4", group=32)
+    tm.save(path, {"q": q})
+    loaded = tm.load(path)["q"]
+    assert_same(loaded, q)
+    assert loaded.nbytes == q.nbytes
+
+
+def test_gguf_matrices_come_back(path):
+    pytest.importorskip("gguf")
+    from gguf_blocks import TYPES, random_blocks, tensor_in_file
+
+    matrices = {
+        name: tm.from_gguf(tensor_in_file(path.with_name(name), random_blocks(name, (5,), 512), name)) for name in TYPES
+    }
+    matrices["transposed"] = matrices["Q4_K"].T
+    tm.save(path, matrices)
+    loaded = tm.load(path)
+    for name, matrix in matrices.items():
+        assert_same(loaded[name], matrix)
+
+
+def test_plain_arrays_come_back(path):
+    values = np.arange(12).reshape(3, 4)
+    dtypes = ["bool", "int8", "uint64", "float16", "float64", "complex64", "bfloat16", "float8_e4m3fn", "float8_e5m2"]
+    arrays = {name: values.astype(name) for name in dtypes}
+    arrays |= {"strided é": values.T[::-2], "scalar": np.float32(2), "empty": np.ones((0, 3)), "": values[0]}
+    tm.save(str(path), arrays | {"swapped": values.astype(">f4")})
+    loaded = tm.load(str(path))
+    for name, array in (arrays | {"swapped": values.astype("f4")}).items():
+        assert (loaded[name].dtype, loaded[name].shape) == (array.dtype, array.shape)
+        assert loaded[name].tobytes() == array.tobytes()
+
+
+def test_an_ordinary_file_loads_as_arrays(path):
+    arrays = {"w.codes": np.eye(3, dtype=np.uint8), "w": np.eye(2, dtype=ml_dtypes.bfloat16)}
+    pytest.importorskip("safetensors.numpy").save_file(arrays, path, {"format": "pt"})
+    loaded = tm.load(path)
+    assert {name: (a.dtype, a.tolist()) for name, a in loaded.items()} == {
+        name: (a.dtype, a.tolist()) for name, a in arrays.items()
+    }
+
+
+def test_a_failed_save_leaves_the_old_file(path, monkeypatch):
+    path.write_bytes(b"old")
+    q, ones = tm.load(VERSION_1)["int4"], np.ones(2)
+    for matrices, error, message in [
+        ([q], TypeError, "must be a dict"),
+        ({1: q}, TypeError, "key 1"),
+        ({"w": [1.0]}, TypeError, "'w' is a list"),
+        ({"w": tm.pack(np.eye(2))}, TypeError, "before packing"),
+        ({"w": np.array(["a"])}, TypeError, "'w' has dtype <U1"),
+        ({"w": q, "w.scales": ones}, ValueError, "'w.scales' is needed"),
+        ({"__metadata__": ones}, ValueError, "reserved"),
+    ]:
+        with pytest.raises(error, match=message):
+            tm.save(path, matrices)
+
+    def full_disk(_):
+        raise OSError("no space")
+
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(OSError, match="no space"):
+        tm.save(path, {"w": q})
+    assert list(path.parent.iterdir()) == [path]
+    assert path.read_bytes() == b"old"
+
+
+def test_truncation_anywhere_is_named(path):
+    raw = VERSION_1.read_bytes()
+    for length in [*range(12), *range(12, len(raw), 37), len(raw) - 1]:
+        path.write_bytes(raw[:length])
+        with pytest.raises(ValueError, match="saved.safetensors: truncated"):
+            tm.load(path)
+
+
+def tensor(shape, offsets, dtype="U8"):
+    return {"dtype": dtype, "shape": shape, "data_offsets": offsets}
+
+
+@pytest.mark.parametrize(
+    ("header", "message"),
+    [
+        (b"{", "not valid JSON"),
+        pytest.param(b"[" * 100_000, "not valid JSON", id="nested"),
+        (b"[]", "not a JSON object"),
+        (b'{"w":1,"w":2}', "'w' appears twice"),
+        ({"w": tensor([2**50], [0, 2**50])}, "truncated"),
+        ({"w": tensor([2**50], [0, 4])}, "but spans 4"),
+        ({"w": tensor([-2, -2], [0, 4])}, "whole numbers"),
+        ({"w": tensor([0, 2**62, 4], [0, 0])}, "no array can have"),
+        ({"w": tensor([4], [0, 4], "F4")}, "unknown dtype 'F4'"),
+        ({"w": tensor([3], [0, 3])}, "malformed file"),
+        ({"w": tensor([4], [0, 4]), "v": tensor([2], [2, 4])}, "overlap"),
+        ({"w": tensor([4], [0, 4]), "__metadata__": {"a": 1}}, "to strings"),
+        ({"w": tensor([4], [0, 4]), "__metadata__": {"tilemma.version": "2"}}, "version 2, newer"),
+        ({"w": tensor([4], [0, 4]), "__metadata__": {"tilemma.matrices": "{}"}}, "tilemma.version is None"),
+        ({"w": tensor([4], [0, 4]), "__metadata__": {"tilemma.version": "1"}}, "malformed tilemma.matrices"),
+    ],
+)
+def test_malformed_headers(path, header, message):
+    write_raw(path, header, bytes(4))
+    with pytest.raises(ValueError, match=message):
+        tm.load(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("int4", {"shape": [2, 2**40]}, "its codes are U8"),
+        ("int4", {"shape": [0, 2**40]}, "empty matrix"),
+        ("int4", {"group": 1}, "its scales are F32"),
+        ("int4", {"group": 0}, "group is 0"),
+        ("int4", {"format": "int3"}, "format is 'int3'"),
+        ("int4", {"format": "uint4"}, "its zeros are missing"),
+        ("codebook", {"codebook": [1]}, "codes"),
+        ("Q4_0", {"format": "Q8_0"}, "its blocks are U8"),
+        ("Q4_0", {"shape": [31, 1]}, "multiple of 32"),
+    ],
+)
+def test_descriptions_must_match_the_data(path, name, changes, message):
+    redescribed(path, name, changes)
+    with pytest.raises(ValueError, match=f"malformed matrix '{name}'.*{message}"):
+        tm.load(path)
+
+
+SIZES = st.sampled_from([-1, 0, 1, 2, 3, 4, 32, 2**31, 2**62, 2**63, 10**400])
+ANY_JSON = st.none() | st.booleans() | st.floats() | st.sampled_from(["nf4", "Q6_K", {}]) | SIZES | st.lists(SIZES)
+
+
+@settings(max_examples=150)
+@given(
+    st.sampled_from(["int4", "fp8_e4m3", "codebook", "Q4_0"]),
+    st.sampled_from(["format", "shape", "group", "axis", "codebook"]),
+    ANY_JSON,
+)
+def test_any_description_loads_as_described_or_is_refused(path, name, key, value):
+    redescribed(path, name, {key: value})
+    with suppress(ValueError):
+        shape = value if key == "shape" else version_1()[1][name]["shape"]
+        assert list(tm.load(path)[name].dequantize().shape) == shape
