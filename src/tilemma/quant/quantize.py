@@ -99,7 +99,7 @@ class _Quantizer:
             self._encode(tile, factors[:, owners[0][tile.groups, None], owners[1][tile.columns]])
 
     def _staged_tiles(self) -> Iterator[_Tile]:
-        plain = Matrix(element_of(self._source.dtype, "w"), *self._source.strides)
+        plain = Matrix(element_of(self._source.dtype, "w"), self._source.strides[0], self._source.strides[1])
         packer = Packer(self._unit, "b", storage_of(plain), Storage(FLOAT32, "panels", PANEL))
         fields = {"b_outer": plain.outer, "b_k": plain.k, "packed_b_outer": self._panel_bytes}
         for column in range(0, self._columns, self._width):
