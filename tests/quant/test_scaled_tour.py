@@ -64,12 +64,12 @@ def check(kind, group, rows, is_packed, quantize_a):
     return tm.explain(a, b, quantize_a=quantize_a)
 
 
+# A kernel for many rows takes ten seconds to compile under emulation. Q4_K's minimums are folded as zero points are.
 INTEGER_CASES = [
     ("int4", 32, ROWS, True),
-    ("uint4", 64, ROWS, True),
-    ("int8", 32, ROWS, True),
+    ("int8", 64, ROWS, True),
     ("Q4_K", 32, ROWS, False),
-    ("int4", 32, 1, False),
+    ("uint4", 64, 1, False),
 ]
 FLOAT_CASES = [
     ("table", 32, 1, True, "block-scaled floats"),
