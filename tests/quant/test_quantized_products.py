@@ -198,3 +198,9 @@ def test_quantize_a_needs_integer_weights(format):
     b = tm.quantize(normal(32, 3), format) if format else normal(32, 3)
     with pytest.raises(ValueError, match="quantize_a"):
         tm.matmul(normal(2, 32), b, quantize_a="int8")
+
+
+@pytest.mark.parametrize("group", [2**63, (2**63, 4)])
+def test_a_group_too_long_for_a_file_is_refused(group):
+    with pytest.raises(ValueError, match="longer than any axis"):
+        tm.quantize(np.ones((4, 4), np.float32), "int4", group=group)

@@ -133,6 +133,8 @@ def checked_group(group: Any, format: Format, shape: tuple[int, int], axis: int)
         count = _integer(given, message)
         if count < 1 and count != -1:
             raise ValueError(message)
+        if count >= 1 << 63:  # a file could not record it
+            raise ValueError(f"group is {group!r}, longer than any axis can be; use -1 for the whole axis")
         return max(extent, 1) if count == -1 else count
 
     result: Group
