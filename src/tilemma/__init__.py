@@ -7,6 +7,17 @@ from tilemma.gemm.matmul import matmul
 from tilemma.gemm.packed import PackedMatrix, pack
 from tilemma.gemm.quantized import QuantizedMatrix
 from tilemma.isa.registry import available_isas, use_isa
+from tilemma.layout.algebra import coalesce, complement, composition, left_inverse, right_inverse
+from tilemma.layout.layout import cosize, print_layout, size
+from tilemma.layout.parsing import parse_layout
+from tilemma.layout.tiling import (
+    logical_divide,
+    logical_product,
+    tiled_divide,
+    tiled_product,
+    zipped_divide,
+    zipped_product,
+)
 from tilemma.quant.files import load, save
 from tilemma.quant.gguf import from_gguf
 from tilemma.quant.quantize import quantize
@@ -16,10 +27,15 @@ from tilemma.tile import (
     Layout,
     Ops,
     Tensor,
+    best_atom,
+    copy,
+    local_tile,
+    make_accumulator,
     make_layout,
     make_shape,
     make_stride,
     make_tensor,
+    make_tiled_copy,
     make_tiled_mma,
     make_tiled_store,
     mma,
@@ -37,22 +53,42 @@ __all__ = [
     "Tensor",
     "atoms",
     "available_isas",
+    "best_atom",
+    "coalesce",
+    "complement",
+    "composition",
+    "copy",
+    "cosize",
     "explain",
     "from_gguf",
     "get_num_threads",
+    "left_inverse",
     "load",
+    "local_tile",
+    "logical_divide",
+    "logical_product",
+    "make_accumulator",
     "make_layout",
     "make_shape",
     "make_stride",
     "make_tensor",
+    "make_tiled_copy",
     "make_tiled_mma",
     "make_tiled_store",
     "matmul",
     "mma",
     "pack",
+    "parse_layout",
+    "print_layout",
     "quantize",
+    "right_inverse",
     "save",
     "set_num_threads",
+    "size",
     "store",
+    "tiled_divide",
+    "tiled_product",
     "use_isa",
+    "zipped_divide",
+    "zipped_product",
 ]

@@ -1,13 +1,40 @@
-"""Sums between one native call and the next, and KUPL's hidden accumulator: one for each thread."""
+"""Sums between one native call and the next: explicit accumulators, and KUPL's hidden one for each thread."""
 
+import math
 import threading
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tilemma.codegen.copy import CACHE_LINE
+from tilemma.tile.tensor import Tensor
+from tilemma.tile.tiled import TiledMma
 
 
-class Accumulator:
+class Accumulator(Tensor):
+    """A row-major tensor of sums, which `mma` writes when it is given as D. See `make_accumulator`."""
+
+    __slots__ = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Accumulator, (self.get_ptr(), self.layout)
+
+
+def make_accumulator(tiled_mma: TiledMma) -> Accumulator:
+    """Return M×N zeros for `mma(tiled_mma, acc, a, b, acc)` to add to and `store(tiled_store, d, acc)` to write."""
+    if not isinstance(tiled_mma, TiledMma):
+        raise TypeError(f"tiled_mma must come from make_tiled_mma(atom, atom_shape), got {tiled_mma!r}")
+    shape, (dtype,) = tiled_mma.shape[:2], tiled_mma.store.dtypes
+    return Accumulator(_aligned_zeros(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape))
+
+
+def _aligned_zeros(nbytes: int) -> NDArray[np.uint8]:
+    spare = np.zeros(nbytes + CACHE_LINE, np.uint8)
+    return spare[-spare.ctypes.data % CACHE_LINE :][:nbytes]
+
+
+class HiddenAccumulator:
     """Row-major sums in `memory`. `holds` is the signature of the tiled store that can write them, or "" if empty."""
 
     __slots__ = ("holds", "memory", "nbytes")
@@ -17,15 +44,14 @@ class Accumulator:
         self.reallocate(0)
 
     def reallocate(self, nbytes: int) -> None:
-        spare = np.empty(nbytes + CACHE_LINE, np.uint8)
-        self.memory = spare[-spare.ctypes.data % CACHE_LINE :]
+        self.memory = _aligned_zeros(nbytes)
         self.nbytes = nbytes
         self.holds = ""
 
 
 class _PerThread(threading.local):
     def __init__(self) -> None:
-        self.accumulator = Accumulator()
+        self.accumulator = HiddenAccumulator()
 
 
 this_thread = _PerThread()

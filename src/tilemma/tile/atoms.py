@@ -1,11 +1,12 @@
-"""Atoms: the smallest tiles that `mma` and `store` work in, as data."""
+"""Atoms: the smallest tiles that `mma`, `store` and `copy` work in, as data."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-from tilemma.formats.elements import BFLOAT16, FLOAT32, FLOAT64, INT8, INT32, Element, dtype_named
+from tilemma.formats.elements import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT32, UINT8, Element, dtype_named
 from tilemma.layout.layout import Layout
 
 
@@ -20,6 +21,36 @@ class StoreAtom:
     @property
     def dtypes(self) -> tuple[np.dtype[Any]]:
         return (dtype_named(self._sums),)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True, repr=False)
+class CopyAtom:
+    """Packs a piece of A, `shape` = (m, k), or of B, (k, n), into an MMA atom's layout. `dtypes` has its one type."""
+
+    name: str
+    shape: tuple[int, int]
+    _element: Element
+    _is_b: bool
+
+    @property
+    def dtypes(self) -> tuple[np.dtype[Any]]:
+        return (dtype_named(self._element),)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True, repr=False)
+class PrefetchAtom:
+    """Hints that a tensor's first element will soon be read. It takes any type, so `dtypes` is empty."""
+
+    name: str
+    _locality: int  # as LLVM counts it: 0 streams through the first-level cache, 2 keeps in the second
+    shape: tuple[int] = (1,)
+    dtypes: tuple[()] = ()
 
     def __repr__(self) -> str:
         return self.name
@@ -50,6 +81,16 @@ class MmaAtom:
         """The layout in which B is read fastest."""
         return transposed(panel_layout(self.shape[1], 1, self.shape[2], self._group))
 
+    @property
+    def copy_a(self) -> CopyAtom:
+        """The atom that packs A into `layout_a`."""
+        return _copy_atom(self.shape[0], self._group, self._a, is_b=False)
+
+    @property
+    def copy_b(self) -> CopyAtom:
+        """The atom that packs B into `layout_b`."""
+        return _copy_atom(self.shape[1], self._group, self._b, is_b=True)
+
     def __repr__(self) -> str:
         return self.name
 
@@ -58,10 +99,10 @@ class MmaAtom:
 class Ops:
     """KUPL's tag around an atom. A bare atom does wherever this does."""
 
-    atom: MmaAtom | StoreAtom
+    atom: MmaAtom | StoreAtom | CopyAtom | PrefetchAtom
 
     def __post_init__(self) -> None:
-        if not isinstance(self.atom, MmaAtom | StoreAtom):
+        if not isinstance(self.atom, MmaAtom | StoreAtom | CopyAtom | PrefetchAtom):
             raise TypeError(f"Ops takes an atom such as MMA_32x16x1_F64F64F64 or STORE_32x16_F64, got {self.atom!r}")
 
 
@@ -76,6 +117,27 @@ def transposed(layout: Layout) -> Layout:
     return Layout(layout.shape[::-1], layout.stride[::-1])
 
 
+def mma_atom(m: int, n: int, k: int, a: Element, b: Element, sums: Element) -> MmaAtom:
+    """Return the atom whose layouts keep all its `k` together."""
+    store = StoreAtom(f"STORE_{m}x{n}_{_label(sums)}", (m, n), sums)
+    return MmaAtom(f"MMA_{m}x{n}x{k}_{_label(a)}{_label(b)}{_label(sums)}", (m, n, k), store, a, b, k)
+
+
+@cache
+def _copy_atom(width: int, group: int, element: Element, *, is_b: bool) -> CopyAtom:
+    if is_b:
+        return CopyAtom(
+            f"COPY_{group}x{width}_{_label(element)}_CM2{'NN' if group > 1 else 'RM'}", (group, width), element, is_b
+        )
+    return CopyAtom(
+        f"COPY_{width}x{group}_{_label(element)}_RM2{'ZZ' if group > 1 else 'CM'}", (width, group), element, is_b
+    )
+
+
+def _label(element: Element) -> str:
+    return element.name.replace("float", "f").replace("_", "").upper()
+
+
 STORE_32x16_F64 = StoreAtom("STORE_32x16_F64", (32, 16), FLOAT64)
 STORE_16x64_F32 = StoreAtom("STORE_16x64_F32", (16, 64), FLOAT32)
 STORE_16x64_INT32 = StoreAtom("STORE_16x64_INT32", (16, 64), INT32)
@@ -87,3 +149,28 @@ MMA_16x64x2_BF16BF16F32 = MmaAtom("MMA_16x64x2_BF16BF16F32", (16, 64, 2), STORE_
 MMA_16x64x1_BF16BF16F32 = MmaAtom("MMA_16x64x1_BF16BF16F32", (16, 64, 1), STORE_16x64_F32, BFLOAT16, BFLOAT16, 1)
 MMA_16x64x4_INT8INT8INT32 = MmaAtom("MMA_16x64x4_INT8INT8INT32", (16, 64, 4), STORE_16x64_INT32, INT8, INT8, 4)
 MMA_32x32x4_INT8INT8INT32 = MmaAtom("MMA_32x32x4_INT8INT8INT32", (32, 32, 4), STORE_32x32_INT32, INT8, INT8, 4)
+MMA_16x64x1_F32F32F32 = MmaAtom("MMA_16x64x1_F32F32F32", (16, 64, 1), STORE_16x64_F32, FLOAT32, FLOAT32, 1)
+MMA_16x64x1_F16F16F32 = MmaAtom("MMA_16x64x1_F16F16F32", (16, 64, 1), STORE_16x64_F32, FLOAT16, FLOAT16, 1)
+MMA_16x64x4_UINT8UINT8INT32 = MmaAtom("MMA_16x64x4_UINT8UINT8INT32", (16, 64, 4), STORE_16x64_INT32, UINT8, UINT8, 4)
+MMA_16x64x4_UINT8INT8INT32 = MmaAtom("MMA_16x64x4_UINT8INT8INT32", (16, 64, 4), STORE_16x64_INT32, UINT8, INT8, 4)
+MMA_16x64x4_INT8UINT8INT32 = MmaAtom("MMA_16x64x4_INT8UINT8INT32", (16, 64, 4), STORE_16x64_INT32, INT8, UINT8, 4)
+
+COPY_32x1_F64_RM2CM = MMA_32x16x1_F64F64F64.copy_a
+COPY_1x16_F64_CM2RM = MMA_32x16x1_F64F64F64.copy_b
+COPY_16x2_BF16_RM2ZZ = MMA_16x64x2_BF16BF16F32.copy_a
+COPY_2x64_BF16_CM2NN = MMA_16x64x2_BF16BF16F32.copy_b
+COPY_16x1_BF16_RM2CM = MMA_16x64x1_BF16BF16F32.copy_a
+COPY_1x64_BF16_CM2RM = MMA_16x64x1_BF16BF16F32.copy_b
+COPY_16x4_INT8_RM2ZZ = MMA_16x64x4_INT8INT8INT32.copy_a
+COPY_4x64_INT8_CM2NN = MMA_16x64x4_INT8INT8INT32.copy_b
+COPY_32x4_INT8_RM2ZZ = MMA_32x32x4_INT8INT8INT32.copy_a
+COPY_4x32_INT8_CM2NN = MMA_32x32x4_INT8INT8INT32.copy_b
+COPY_16x1_F32_RM2CM = MMA_16x64x1_F32F32F32.copy_a
+COPY_1x64_F32_CM2RM = MMA_16x64x1_F32F32F32.copy_b
+COPY_16x1_F16_RM2CM = MMA_16x64x1_F16F16F32.copy_a
+COPY_1x64_F16_CM2RM = MMA_16x64x1_F16F16F32.copy_b
+COPY_16x4_UINT8_RM2ZZ = MMA_16x64x4_UINT8UINT8INT32.copy_a
+COPY_4x64_UINT8_CM2NN = MMA_16x64x4_UINT8UINT8INT32.copy_b
+
+KP36_PREFETCH_L1 = PrefetchAtom("KP36_PREFETCH_L1", 0)
+KP36_PREFETCH_L2 = PrefetchAtom("KP36_PREFETCH_L2", 2)

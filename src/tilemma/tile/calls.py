@@ -6,10 +6,21 @@ from functools import partial
 
 from tilemma.formats.elements import Element
 from tilemma.isa.base import InstructionSet
-from tilemma.layout.layout import Layout
+from tilemma.isa.generic import GENERIC
+from tilemma.layout.layout import Layout, extents, reach
 from tilemma.layout.slicing import split_strides
-from tilemma.tile.atoms import transposed
-from tilemma.tile.routines import PRODUCT, TRANSFER, FixedStrides, compiled, product_routine, transfer_routine
+from tilemma.tile.atoms import CopyAtom, MmaAtom, transposed
+from tilemma.tile.routines import (
+    PACKING,
+    PRODUCT,
+    TRANSFER,
+    FixedStrides,
+    atom_step,
+    compiled,
+    packing_routine,
+    product_routine,
+    transfer_routine,
+)
 from tilemma.tile.tiled import TiledMma, TiledStore
 
 Call = Callable[..., None]
@@ -32,7 +43,9 @@ def product_call(isa: InstructionSet, tiled: TiledMma, a: Layout, b: Layout) -> 
     b_fixed, b_fields = _operand_strides("b", transposed(b), atom._b, atom.shape[1], atom._group)
     is_long = math.prod(tiled.shape) >= _LONG_PRODUCT
     record = PRODUCT.pack(is_long=is_long, m=m, n=n, depth=tiled.shape[2], **a_fields, **b_fields)
-    return partial(compiled(product_routine, isa, atom, a_fixed, b_fixed), record)
+    return partial(
+        compiled(product_routine, isa if _fills_steps(isa, atom) else GENERIC, atom, a_fixed, b_fixed), record
+    )
 
 
 def transfer_call(isa: InstructionSet, tiled: TiledStore, layout: Layout, *, is_store: bool) -> Call:
@@ -44,6 +57,42 @@ def transfer_call(isa: InstructionSet, tiled: TiledStore, layout: Layout, *, is_
         is_long=is_long, m=m, n=n, row=row, row_panel=row_panel, column=column, column_panel=column_panel
     )
     return partial(compiled(transfer_routine, isa, atom, column == atom._sums.size, is_store), record)
+
+
+def packing_call(
+    isa: InstructionSet, atom: CopyAtom, target: Layout, source: Layout
+) -> Callable[..., bool | None] | None:
+    """Return `call(target, source)`, or None unless `target` has the atom's panels and `source` plain strides."""
+    size, (width, group) = atom._element.size, atom.shape[::-1] if atom._is_b else atom.shape
+    if atom._is_b:
+        target, source = transposed(target), transposed(source)
+    packed, plain = nested_strides(target, width, group), nested_strides(source, 1, 1)
+    if packed is None or plain is None:
+        return None
+    (outer, panel, inner, step), (extent, depth) = packed, extents(source)
+    if outer != group or (group > 1 and inner != 1) or (depth > group and step != width * group):
+        return None
+    written, read = reach(target), reach(source)
+    record = PACKING.pack(
+        is_long=extent * depth >= _LONG_TRANSFER,
+        extent=extent,
+        depth=depth,
+        outer=plain[1] * size,
+        k=plain[3] * size,
+        panel=panel * size,
+        behind=(read.start - written.stop) * size,
+        ahead=(read.stop - written.start) * size,
+    )
+    dense_axis = "k" if plain[3] == 1 else "outer" if plain[1] == 1 else ""
+    return partial(compiled(packing_routine, isa, size, width, group, dense_axis), record)
+
+
+def _fills_steps(isa: InstructionSet, atom: MmaAtom) -> bool:
+    """Whether the step reads nothing beyond the atom. Another set's `best_atom` may be too narrow or too low."""
+    step, (rows, columns, _) = atom_step(isa, atom), atom.shape
+    height = step.tile_within(rows, columns).rows
+    heights = step.heights(step.tile.rows)
+    return columns % step.lanes == 0 and height in heights and rows % height in (0, *heights)
 
 
 def _byte_strides(layout: Layout, element: Element, first: int, second: int) -> list[int]:

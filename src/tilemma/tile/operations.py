@@ -2,21 +2,17 @@
 
 import math
 import warnings
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilemma.formats.elements import Element
 from tilemma.isa.registry import current_isa, forced_isa
-from tilemma.layout.layout import Layout, overlaps_itself, size
-from tilemma.tile.accumulator import this_thread
+from tilemma.layout.layout import Layout, size
+from tilemma.tile.accumulator import Accumulator, this_thread
 from tilemma.tile.calls import Call, nested_strides, product_call, transfer_call
+from tilemma.tile.checks import Key, check_operand, check_tensor, check_writable, remember
 from tilemma.tile.tensor import Tensor
 from tilemma.tile.tiled import TiledMma, TiledStore
-
-_MAX_PREPARED = 4096
-_Prepared = TypeVar("_Prepared")
-_Key = tuple[object, ...]
 
 
 class _PreparedMma(NamedTuple):
@@ -26,8 +22,8 @@ class _PreparedMma(NamedTuple):
     result: str  # the signature of the tiled store that matches
 
 
-_prepared_mmas: dict[_Key, _PreparedMma] = {}
-_prepared_stores: dict[_Key, Call] = {}
+_prepared_mmas: dict[Key, _PreparedMma] = {}
+_prepared_stores: dict[Key, Call] = {}
 
 
 def mma(tiled_mma: TiledMma, d: Tensor, a: Tensor, b: Tensor, c: Tensor, /) -> None:
@@ -35,6 +31,8 @@ def mma(tiled_mma: TiledMma, d: Tensor, a: Tensor, b: Tensor, c: Tensor, /) -> N
 
     `a` is M×K, `b` K×N and `c` M×N, in any layouts; `tiled_mma.layout_a` and `layout_b` are the fastest. Each sum
     starts from C and takes its terms in rising K. Replacing a result that was never stored gives a `RuntimeWarning`.
+
+    If `d` is from `make_accumulator`, the result goes there instead and the thread's accumulator is left alone.
     """
     try:
         prepared = _prepared_mmas.get(
@@ -45,6 +43,9 @@ def mma(tiled_mma: TiledMma, d: Tensor, a: Tensor, b: Tensor, c: Tensor, /) -> N
     if prepared is None or not isinstance(d, Tensor):
         prepared, a, b, c = _prepare_mma(tiled_mma, d, a, b, c)
     load, multiply, nbytes, result = prepared
+    if type(d) is Accumulator:
+        _mma_into(d, tiled_mma, prepared, a, b, c)
+        return
     accumulator = this_thread.accumulator
     if accumulator.holds:
         message = "mma discards an earlier result that was never stored; to add products, store to C between them"
@@ -58,8 +59,14 @@ def mma(tiled_mma: TiledMma, d: Tensor, a: Tensor, b: Tensor, c: Tensor, /) -> N
     accumulator.holds = result
 
 
-def store(tiled_store: TiledStore, d: Tensor, /) -> None:
-    """Overwrite `d`, M×N in any layout, with the result of this thread's last `mma`, and empty the accumulator."""
+def store(tiled_store: TiledStore, d: Tensor, value: Tensor | None = None, /) -> None:
+    """Overwrite `d`, M×N in any layout, with the result of this thread's last `mma`, and empty the accumulator.
+
+    Given a `value`, such as an explicit accumulator, write that instead and change nothing else.
+    """
+    if value is not None:
+        _store_value(tiled_store, d, value)
+        return
     accumulator = this_thread.accumulator
     try:
         write = _prepared_stores.get((tiled_store._signature, d._signature, forced_isa.get()))
@@ -73,6 +80,39 @@ def store(tiled_store: TiledStore, d: Tensor, /) -> None:
     accumulator.holds = ""
 
 
+def _mma_into(d: Accumulator, tiled: TiledMma, prepared: _PreparedMma, a: Tensor, b: Tensor, c: Tensor) -> None:
+    if d is not c:
+        check_operand("d", d, tiled.atom.store._sums, c.shape, tiled)
+    sums, shares = d._start, np.may_share_memory
+    if shares(sums, a._memory) or shares(sums, b._memory) or (d is not c and shares(sums, c._memory)):
+        sums = np.empty_like(sums)
+    if sums is not c._start:
+        prepared.load(sums, c._start)
+    prepared.multiply(sums, a._start, b._start)
+    if sums is not d._start:
+        d._start[...] = sums
+
+
+def _store_value(tiled: TiledStore, d: Tensor, value: Tensor) -> None:
+    try:
+        write = _prepared_stores.get((tiled._signature, d._signature, forced_isa.get()))
+    except AttributeError:
+        write = None
+    is_direct = type(value) is Accumulator and write is not None and (value.shape, value.dtype) == (d.shape, d.dtype)
+    if write and is_direct and not np.may_share_memory(value._memory, d._memory):
+        write(value._start, d._start)
+        return
+    _check_tiled_store(tiled)
+    check_tensor("value", value)
+    if (value.shape, value.dtype) != (tiled.shape, *tiled.dtypes):
+        raise ValueError(
+            f"value is {value.dtype} of shape {value.shape}, but tiled_store is {tiled._signature}, which writes "
+            f"{tiled.dtypes[0]} of shape {tiled.shape}; make it from tiled_mma.store and the same m and n"
+        )
+    _check_store(tiled, d, tiled._signature)
+    _prepare_and_store(tiled, d, np.array(value, order="C"))
+
+
 def _prepare_mma(
     tiled: TiledMma, d: Tensor, a: Tensor, b: Tensor, c: Tensor
 ) -> tuple[_PreparedMma, Tensor, Tensor, Tensor]:
@@ -80,15 +120,15 @@ def _prepare_mma(
     if not isinstance(tiled, TiledMma):
         raise TypeError(f"tiled_mma must come from make_tiled_mma(atom, atom_shape), got {tiled!r}")
     atom, (m, n, k) = tiled.atom, tiled.shape
-    _check_tensor("d", d)
-    _check_operand("a", a, atom._a, (m, k), tiled)
-    _check_operand("b", b, atom._b, (k, n), tiled)
-    _check_operand("c", c, atom.store._sums, (m, n), tiled)
-    if nested_strides(a.layout, atom.shape[0], atom._group) is None:
+    check_tensor("d", d)
+    check_operand("a", a, atom._a, (m, k), tiled)
+    check_operand("b", b, atom._b, (k, n), tiled)
+    check_operand("c", c, atom.store._sums, (m, n), tiled)
+    if a.valid != a.shape or nested_strides(a.layout, atom.shape[0], atom._group) is None:
         a = _rearranged(a, tiled.layout_a)
-    if nested_strides(b.layout, atom._group, atom.shape[1]) is None:
+    if b.valid != b.shape or nested_strides(b.layout, atom._group, atom.shape[1]) is None:
         b = _rearranged(b, tiled.layout_b)
-    if nested_strides(c.layout, *atom.store.shape) is None:
+    if c.valid != c.shape or nested_strides(c.layout, *atom.store.shape) is None:
         c = _rearranged(c, _row_major(c))
     isa, result = current_isa(), TiledStore(atom.store, tiled.atom_shape[:2])
     prepared = _PreparedMma(
@@ -97,52 +137,32 @@ def _prepare_mma(
         math.prod(result.shape) * c.dtype.itemsize,
         result._signature,
     )
-    _remember(_prepared_mmas, (tiled._signature, a._signature, b._signature, c._signature), prepared)
+    remember(_prepared_mmas, (tiled._signature, a._signature, b._signature, c._signature), prepared)
     return prepared, a, b, c
 
 
-def _check_store(tiled: TiledStore, d: Tensor, held: str) -> None:
+def _check_tiled_store(tiled: object) -> None:
     if not isinstance(tiled, TiledStore):
         raise TypeError(f"tiled_store must come from make_tiled_store(atom, atom_shape), got {tiled!r}")
+
+
+def _check_store(tiled: TiledStore, d: Tensor, held: str) -> None:
+    _check_tiled_store(tiled)
     if held and held != tiled._signature:
         raise ValueError(f"tiled_store is {tiled._signature}, but the accumulator's result needs {held}")
-    _check_operand("d", d, tiled.atom._sums, tiled.shape, tiled)
-    if not d._memory.flags.writeable:
-        raise ValueError("d is read-only; make it from a writable buffer to store to it")
-    if overlaps_itself(d.layout):
-        raise ValueError(f"d has the layout {d.layout}, which overlaps itself; each result needs a place of its own")
+    check_operand("d", d, tiled.atom._sums, tiled.shape, tiled)
+    check_writable("d", d)
     if not held:
         raise ValueError("there is nothing to store: call mma first, in this thread, and store each result once")
 
 
 def _prepare_and_store(tiled: TiledStore, d: Tensor, sums: np.ndarray[Any, Any]) -> None:
-    target = d if nested_strides(d.layout, *tiled.atom.shape) else _scratch(d, _row_major(d))
+    target = d if d.valid == d.shape and nested_strides(d.layout, *tiled.atom.shape) else _scratch(d, _row_major(d))
     write = transfer_call(current_isa(), tiled, target.layout, is_store=True)
-    _remember(_prepared_stores, (tiled._signature, target._signature), write)
+    remember(_prepared_stores, (tiled._signature, target._signature), write)
     write(sums, target._start)
     if target is not d:
         d[...] = target
-
-
-def _check_tensor(name: str, tensor: object) -> None:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} must be a tensor from make_tensor, got {type(tensor).__name__}")
-
-
-def _check_operand(
-    name: str, tensor: Tensor, element: Element, shape: tuple[int, ...], tiled: TiledMma | TiledStore
-) -> None:
-    _check_tensor(name, tensor)
-    if tensor.dtype.name != element.name:
-        raise TypeError(f"{name} has dtype {tensor.dtype}, but {tiled.atom} needs {element}")
-    if tensor.shape != shape:
-        raise ValueError(f"{name} has shape {tensor.shape}, but {tiled._signature} needs {shape}")
-
-
-def _remember(calls: dict[_Key, _Prepared], signatures: _Key, prepared: _Prepared) -> None:
-    if len(calls) >= _MAX_PREPARED:
-        calls.clear()
-    calls[*signatures, forced_isa.get()] = prepared
 
 
 def _row_major(matrix: Tensor) -> Layout:

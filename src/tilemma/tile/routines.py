@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from tilemma.codegen.copy import emit_copy
 from tilemma.codegen.mma import Product, Schedule, emit_mma
 from tilemma.codegen.store import emit_store
 from tilemma.codegen.view import Axis, View
-from tilemma.formats.elements import FLOAT64, Element
-from tilemma.ir import PTR, VOID, Function, Index, Module, Record, Value, minimum
+from tilemma.formats.elements import ELEMENTS, FLOAT64, Element
+from tilemma.ir import I64, PTR, VOID, Function, Index, Module, Record, Value, minimum
 from tilemma.ir.record import Fields
 from tilemma.isa.base import InstructionSet, Step, Tile, VectorUnit
 from tilemma.runtime.compiler import Routine
@@ -24,6 +25,8 @@ from tilemma.tile.atoms import MmaAtom, StoreAtom
 # `m` and `n` count atoms. Strides are in bytes; a `panel` stride leads from one atom to the next.
 PRODUCT = Record("is_long m n depth a_outer a_panel a_inner a_step b_outer b_panel b_inner b_step")
 TRANSFER = Record("is_long m n row row_panel column column_panel")
+# `ahead` and `behind` bound the distances from source to target at which the two overlap.
+PACKING = Record("is_long extent depth outer k panel behind ahead")
 
 # Of A and B together: every register tile reads the block again, so it should stay in the first-level cache.
 _BLOCK_BYTES = 24 << 10
@@ -39,7 +42,7 @@ class FixedStrides(NamedTuple):
 
 def product_routine(isa: InstructionSet, atom: MmaAtom, a_strides: FixedStrides, b_strides: FixedStrides) -> Routine:
     """`(record, sums, a, b)`: add A·B to the row-major sums."""
-    step, (rows, columns, _) = _step(isa, atom), atom.shape
+    step, (rows, columns, _) = atom_step(isa, atom), atom.shape
     function, fields, (sums_base, a_base, b_base) = _begin(step.unit, "product", PRODUCT, 3)
     a = _operand(step.unit, a_base, atom._a, atom._group, fields, "a", a_strides)
     b = _operand(step.unit, b_base, atom._b, atom._group, fields, "b", b_strides)
@@ -73,12 +76,37 @@ def transfer_routine(isa: InstructionSet, atom: StoreAtom, has_dense_rows: bool,
     return _finish(function, unit, TRANSFER)
 
 
+def packing_routine(isa: InstructionSet, size: int, width: int, group: int, dense_axis: str) -> Routine:
+    """`(record, target, source)`: pack a strided matrix into panels; or, if the two overlap, only return True."""
+    unit, bits = isa.unit, ELEMENTS[f"uint{8 * size}"]
+    function, fields, (target_base, source_base) = _begin(unit, "packing", PACKING, 2)
+    panels = Axis(fields["panel"], width, group * size), Axis(width * group * size, group, size)
+    strides = (Axis(size if axis == dense_axis else fields[axis]) for axis in ("outer", "k"))
+    target, source = View(unit, target_base, bits, *panels), View(unit, source_base, bits, *strides)
+    emit_copy(target, source, fields["extent"] // width * width, fields["depth"] // group * group)
+    return _finish(function, unit, PACKING, declines=_overlap)
+
+
+def _overlap(fields: Fields, arrays: list[Value]) -> Value:
+    distance = arrays[0].cast(I64) - arrays[1].cast(I64)
+    return (distance > fields["behind"]) & (distance < fields["ahead"])
+
+
+def prefetch_routine(isa: InstructionSet, locality: int) -> Routine:
+    """`(array)`: hint at its first address."""
+    entry, (array,) = entry_function(Module(), "tile_prefetch", 1)
+    array.data.prefetch(locality=locality)
+    return_none(entry)
+    return Routine(entry.module, isa.unit.target)
+
+
 @cache
-def compiled(build: Callable[..., Routine], *parameters: object) -> Callable[..., None]:
+def compiled(build: Callable[..., Routine], *parameters: object) -> Callable[..., Any]:
     return as_builtin(build(*parameters))
 
 
-def _step(isa: InstructionSet, atom: MmaAtom) -> Step:
+def atom_step(isa: InstructionSet, atom: MmaAtom) -> Step:
+    """The step that runs `atom` on `isa`."""
     step = isa.atom_step(atom._a, atom._b, atom.store._sums, atom.shape[2])
     if step.sums == FLOAT64 and step.multiply and not step.unit.has_fma:
         # KUPL's bits need one rounding a term, even at the price of a library call for each lane.
@@ -125,7 +153,9 @@ def _begin(unit: VectorUnit, name: str, record: Record, arrays: int) -> tuple[Fu
     return function, record.at(function.arguments[0]), function.arguments[1:]
 
 
-def _finish(body: Function, unit: VectorUnit, record: Record) -> Routine:
+def _finish(
+    body: Function, unit: VectorUnit, record: Record, declines: Callable[[Fields, list[Value]], Value] | None = None
+) -> Routine:
     """Add the entry point. The body is a function apart, since a matrix unit may need it to run in its own mode."""
     callee = unit.entered(body).name
     entry, (packed, *arrays) = entry_function(body.module, f"tile_{body.name}", len(body.arguments))
@@ -133,6 +163,9 @@ def _finish(body: Function, unit: VectorUnit, record: Record) -> Routine:
         with entry.when(~usable):
             raise_unit_changed(entry)
     pointers = [packed.bytes_data, *(array.data for array in arrays)]
+    if declines:
+        with entry.when(declines(record.at(packed.bytes_data), pointers[1:])):
+            entry.return_(entry.call("PyBool_FromLong", PTR, 1))
     with entry.either(record.at(packed.bytes_data)["is_long"].ne(0)) as (long, short):
         with long, gil_released(entry):
             entry.call(callee, VOID, *pointers)

@@ -21,11 +21,12 @@ class Tensor(Immutable):
     coordinates too. `t(coord)` is KUPL's spelling: it needs every mode, or one index as `layout(index)` does.
     """
 
-    __slots__ = ("_memory", "_origin", "_signature", "_start", "dtype", "layout", "shape")
+    __slots__ = ("_memory", "_origin", "_signature", "_start", "dtype", "layout", "shape", "valid")
 
     layout: Layout
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
+    valid: tuple[int, ...]  # less than `shape` only in a tile that crosses its tensor's edge
     # Coordinate c is at _memory[_origin + layout(c)]. _memory is 1-D and contiguous, but may be read-only or unaligned.
     _memory: NDArray[Any]
     _origin: int
@@ -48,6 +49,7 @@ class Tensor(Immutable):
         object.__setattr__(self, "layout", layout)
         object.__setattr__(self, "dtype", pointer.dtype)
         object.__setattr__(self, "shape", extents(layout))
+        object.__setattr__(self, "valid", self.shape)
         object.__setattr__(self, "_start", self._memory[self._origin :])
         object.__setattr__(self, "_signature", _signature(layout, self.dtype, self._memory.flags.writeable))
         return self
@@ -68,11 +70,7 @@ class Tensor(Immutable):
             raise ValueError("tensor is read-only; make it from a writable buffer to assign to it")
         if overlaps_itself(target.layout):
             raise ValueError(f"tensor's layout {target.layout} overlaps itself; assign to elements that are distinct")
-        source = _converted(value, self.dtype)
-        try:
-            source = np.broadcast_to(source, target.shape)
-        except ValueError:
-            raise ValueError(f"value has shape {source.shape}, which does not broadcast to {target.shape}") from None
+        source = checked_value(value, self.dtype, target.shape)
         destination = target._by_leaf()
         destination[...] = source.reshape(destination.shape)
 
@@ -97,6 +95,11 @@ class Tensor(Immutable):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Tensor, (self.get_ptr(), self.layout)
+
+    @property
+    def _inside(self) -> "Tensor":
+        """The `valid` part, which alone lies in memory."""
+        return self
 
     def _full_coord(self, key: Any) -> tuple[Any, ...]:
         """Return `key` with `...`, or its missing trailing modes, spelt out."""
@@ -162,6 +165,15 @@ def _check_fit(pointer: Pointer, layout: Layout) -> None:
     count = math.prod(filter(None, leaves(layout.shape)))
     if count > limit or any(abs(step) > limit for step in leaves(layout.stride)):
         raise ValueError(f"layout {layout} is too large: its size and strides must be at most {limit}")
+
+
+def checked_value(value: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> NDArray[Any]:
+    """Return a copy of `value`, ready to assign to a tensor of this type and shape."""
+    source = _converted(value, dtype)
+    try:
+        return np.broadcast_to(source, shape)
+    except ValueError:
+        raise ValueError(f"value has shape {source.shape}, which does not broadcast to {shape}") from None
 
 
 def _converted(value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -7,9 +7,9 @@ import numpy as np
 
 from tilemma.layout.layout import Layout
 from tilemma.layout.tuples import checked_int
-from tilemma.tile.atoms import MmaAtom, Ops, StoreAtom, panel_layout, transposed
+from tilemma.tile.atoms import CopyAtom, MmaAtom, Ops, PrefetchAtom, StoreAtom, panel_layout, transposed
 
-_Atom = TypeVar("_Atom", MmaAtom, StoreAtom)
+_Atom = TypeVar("_Atom", MmaAtom, StoreAtom, CopyAtom)
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,14 @@ class TiledMma:
     def store(self) -> StoreAtom:
         return self.atom.store
 
+    @property
+    def copy_a(self) -> CopyAtom:
+        return self.atom.copy_a
+
+    @property
+    def copy_b(self) -> CopyAtom:
+        return self.atom.copy_b
+
 
 @dataclass(frozen=True)
 class TiledStore:
@@ -66,6 +74,29 @@ class TiledStore:
         return self.atom.dtypes
 
 
+@dataclass(frozen=True)
+class TiledCopy:
+    """`atom_shape` copies of a copy `atom`, moving a matrix of `shape`; or a prefetch. See `make_tiled_copy`."""
+
+    atom: CopyAtom | PrefetchAtom
+    atom_shape: tuple[int, ...]
+    _signature: str = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        given: object = self.atom
+        atom = given.atom if isinstance(given, Ops) else given
+        wanted = "a copy atom such as COPY_32x1_F64_RM2CM, or a prefetch atom"
+        _settle(self, atom if isinstance(atom, PrefetchAtom) else _checked_atom(atom, CopyAtom, wanted))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return _extents(self)
+
+    @property
+    def dtypes(self) -> tuple[np.dtype[Any], ...]:
+        return self.atom.dtypes
+
+
 def make_tiled_mma(ops: Ops | MmaAtom, atom_shape: Any) -> TiledMma:
     """Return the product whose extents are the atom's times `atom_shape` = (m, n, k). Only k may be 0."""
     return TiledMma(ops, atom_shape)  # type: ignore[arg-type]
@@ -76,6 +107,14 @@ def make_tiled_store(ops: Ops | StoreAtom, atom_shape: Any) -> TiledStore:
     return TiledStore(ops, atom_shape)  # type: ignore[arg-type]
 
 
+def make_tiled_copy(ops: Ops | CopyAtom | PrefetchAtom, atom_shape: Any) -> TiledCopy:
+    """Return the copy whose extents are the atom's times `atom_shape`: (m, k) for A, (k, n) for B. Only k may be 0.
+
+    A prefetch atom takes one entry, whose value has no effect.
+    """
+    return TiledCopy(ops, atom_shape)  # type: ignore[arg-type]
+
+
 def _checked_atom(ops: object, kind: type[_Atom], wanted: str) -> _Atom:
     atom = ops.atom if isinstance(ops, Ops) else ops
     if not isinstance(atom, kind):
@@ -83,17 +122,18 @@ def _checked_atom(ops: object, kind: type[_Atom], wanted: str) -> _Atom:
     return atom
 
 
-def _settle(tiled: TiledMma | TiledStore, atom: MmaAtom | StoreAtom) -> None:
+def _settle(tiled: TiledMma | TiledStore | TiledCopy, atom: MmaAtom | StoreAtom | CopyAtom | PrefetchAtom) -> None:
     """Check a new object's `atom_shape`, and put its fields in their one canonical form."""
     given: object = tiled.atom_shape
-    axes = "(m, n, k)" if len(atom.shape) == 3 else "(m, n)"
+    names = ("kn" if atom._is_b else "mk") if isinstance(atom, CopyAtom) else ("k", "mn", "mnk")[len(atom.shape) - 1]
+    axes = f"({', '.join(names)})" if len(names) > 1 else "(k,)"
     if not isinstance(given, tuple | list):
         raise TypeError(f"atom_shape must be a tuple {axes} of integers, got {type(given).__name__} {given!r}")
     counts = tuple(int(checked_int(count, "each entry of atom_shape")) for count in given)
     if len(counts) != len(atom.shape):
         raise ValueError(f"atom_shape is {counts}, but {atom} needs {len(atom.shape)} entries, {axes}")
-    if min(counts[:2]) < 1:
-        raise ValueError(f"atom_shape is {counts}; m and n must be 1 or more")
+    if any(count < 1 for name, count in zip(names, counts, strict=True) if name != "k"):
+        raise ValueError(f"atom_shape is {counts}; {' and '.join(names.replace('k', ''))} must be 1 or more")
     if min(counts) < 0:
         raise ValueError(f"atom_shape is {counts}; k must be 0 or more")
     object.__setattr__(tiled, "atom", atom)
@@ -101,5 +141,5 @@ def _settle(tiled: TiledMma | TiledStore, atom: MmaAtom | StoreAtom) -> None:
     object.__setattr__(tiled, "_signature", f"{atom} with atom_shape {counts}")
 
 
-def _extents(tiled: TiledMma | TiledStore) -> tuple[int, ...]:
+def _extents(tiled: TiledMma | TiledStore | TiledCopy) -> tuple[int, ...]:
     return tuple(extent * count for extent, count in zip(tiled.atom.shape, tiled.atom_shape, strict=True))

@@ -1,0 +1,43 @@
+"""The checks that a kind of call passes once, and the tables that remember it."""
+
+from typing import TypeVar
+
+from tilemma.formats.elements import Element
+from tilemma.isa.registry import forced_isa
+from tilemma.layout.layout import overlaps_itself
+from tilemma.tile.tensor import Tensor
+from tilemma.tile.tiled import TiledCopy, TiledMma, TiledStore
+
+_MAX_PREPARED = 4096
+_Prepared = TypeVar("_Prepared")
+Key = tuple[object, ...]
+
+
+def check_tensor(name: str, tensor: object) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor from make_tensor, got {type(tensor).__name__}")
+
+
+def check_operand(
+    name: str, tensor: Tensor, element: Element, shape: tuple[int, ...], tiled: TiledMma | TiledStore | TiledCopy
+) -> None:
+    check_tensor(name, tensor)
+    if tensor.dtype.name != element.name:
+        raise TypeError(f"{name} has dtype {tensor.dtype}, but {tiled.atom} needs {element}")
+    if tensor.shape != shape:
+        raise ValueError(f"{name} has shape {tensor.shape}, but {tiled._signature} needs {shape}")
+
+
+def check_writable(name: str, tensor: Tensor) -> None:
+    if not tensor._memory.flags.writeable:
+        raise ValueError(f"{name} is read-only; make it from a writable buffer to write to it")
+    if overlaps_itself(tensor._inside.layout):
+        raise ValueError(
+            f"{name} has the layout {tensor.layout}, which overlaps itself; each result needs a place of its own"
+        )
+
+
+def remember(calls: dict[Key, _Prepared], signatures: Key, prepared: _Prepared) -> None:
+    if len(calls) >= _MAX_PREPARED:
+        calls.clear()
+    calls[*signatures, forced_isa.get()] = prepared
