@@ -11,6 +11,7 @@ from tilemma.cli.asm import asm
 from tilemma.cli.bench import bench
 from tilemma.cli.demo import demo
 from tilemma.cli.info import info
+from tilemma.cli.layout import layout
 from tilemma.cli.matmul import matmul
 from tilemma.cli.quantize import quantize
 from tilemma.cli.terminal import one_line
@@ -19,7 +20,7 @@ _FAILURE = 1
 _BAD_USAGE = 2
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
-for command in (matmul, quantize, demo, bench, info, asm):
+for command in (matmul, quantize, demo, bench, info, asm, layout):
     app.command()(command)
 
 

@@ -5,6 +5,7 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
+from tilemma.layout.drawing import grid_of, grid_text, grids_svg
 from tilemma.layout.offsets import product
 from tilemma.layout.slicing import select
 from tilemma.layout.tuples import checked_shape, checked_tuple, congruent, leaves, modes, tuple_text
@@ -67,6 +68,14 @@ class Layout(Immutable):
 
     __repr__ = __str__
 
+    def to_svg(self) -> str:
+        """Return an SVG picture of the offsets, coloured from the lowest to the highest."""
+        return grids_svg([grid_of(self.shape, self.stride)])
+
+    def _repr_html_(self) -> str:
+        picture = grids_svg([grid_of(self.shape, self.stride, preview=True)])
+        return f'<div style="overflow-x:auto">{picture}</div>'
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Layout, (self.shape, self.stride)
 
@@ -89,6 +98,13 @@ def cosize(layout: Layout) -> int:
         raise TypeError(f"layout must be a Layout from make_layout, got {type(layout).__name__}")
     offsets = reach(layout)
     return offsets.stop - offsets.start
+
+
+def print_layout(layout: Layout) -> None:
+    """Print the offsets of `layout` as a grid, with mode 0 down and the other modes across."""
+    if not isinstance(layout, Layout):
+        raise TypeError(f"layout must be a Layout from make_layout, got {type(layout).__name__}")
+    print(grid_text(grid_of(layout.shape, layout.stride)))
 
 
 def extents(layout: Layout) -> tuple[int, ...]:

@@ -38,7 +38,7 @@ def split_strides(shape: IntTuple, stride: IntTuple, group: int) -> tuple[int, i
     """
     if product(shape) == 0:
         return 0, 0
-    match _merged_leaves(shape, stride):
+    match merged_leaves(shape, stride):
         case []:
             return 0, 0
         case [(extent, step)]:
@@ -73,7 +73,7 @@ def _select_range(cut: slice, shape: IntTuple, stride: IntTuple) -> tuple[int, l
     if not chosen:
         return 0, [(0, 0)]
     rising = chosen if chosen.step > 0 else chosen[::-1]
-    found = _leaves_of_range(rising.start, rising.step, len(rising), _merged_leaves(shape, stride))
+    found = _leaves_of_range(rising.start, rising.step, len(rising), merged_leaves(shape, stride))
     if found is None:
         raise ValueError(
             f"slice {chosen.start}:{chosen.stop}:{chosen.step} cuts across the groups of mode "
@@ -84,7 +84,7 @@ def _select_range(cut: slice, shape: IntTuple, stride: IntTuple) -> tuple[int, l
     return offset(chosen.start, shape, stride), [_as_one_mode([(extent, direction * step) for extent, step in found])]
 
 
-def _merged_leaves(shape: IntTuple, stride: IntTuple) -> list[Leaf]:
+def merged_leaves(shape: IntTuple, stride: IntTuple) -> list[Leaf]:
     """Return the fewest (extent, stride) pairs that give the same offsets."""
     merged: list[Leaf] = []
     for extent, step in zip(leaves(shape), leaves(stride), strict=True):
