@@ -1,6 +1,6 @@
 """The store emitter: rows of sums pass through the epilogue's steps and are written in the result's type."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -8,7 +8,7 @@ from tilemma.codegen.activations import ACTIVATIONS
 from tilemma.codegen.convert import convert
 from tilemma.codegen.view import View
 from tilemma.formats.elements import Element
-from tilemma.ir import I32, Index, Value, maximum, minimum, select
+from tilemma.ir import I32, Function, Index, Value, maximum, minimum, select
 
 
 @dataclass(frozen=True)
@@ -129,9 +129,6 @@ def emit_store(
 
     Steps compute in `working`, and leave that type unless `leaves` names another.
     """
-    function = target.base.function
-    lanes = target.unit.nbytes // working.size
-    whole = columns // lanes * lanes
 
     def finish(place: Place) -> None:
         vector = place.read(sums)
@@ -139,6 +136,14 @@ def emit_store(
             vector = step.apply(vector, place)
         place.locate(target).write(0, 0, vector, leaves or working)
 
+    each_place(target.base.function, rows, columns, target.unit.nbytes // working.size, working, finish)
+
+
+def each_place(
+    function: Function, rows: Index, columns: Index, lanes: int, working: Element, finish: Callable[[Place], None]
+) -> None:
+    """Visit a matrix a vector at a time, row by row."""
+    whole = columns // lanes * lanes
     with function.loop(0, rows) as row:
         with function.loop(0, whole, lanes) as column:
             finish(Place(row, column, lanes, None, working))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from tilemma.ir import I32, I64, PTR, VOID, Function, Module, Value, select
+from tilemma.ir import F64, I32, I64, PTR, VOID, Function, Module, Value, select
 from tilemma.runtime.compiler import Routine
 from tilemma.runtime.symbols import keep_forever, python_api
 
@@ -42,6 +42,18 @@ class PythonObject:
 
     def has_exact_type(self, kind: type) -> Value:
         return (self.pointer + (_HEADER_BYTES - 8)).load(PTR).eq(id(kind))
+
+    @property
+    def length(self) -> Value:
+        """Of a tuple."""
+        return (self.pointer + _HEADER_BYTES).load(I64)
+
+    def item(self, index: int) -> "PythonObject":
+        return PythonObject((self.pointer + (tuple.__basicsize__ + 8 * index)).load(PTR))
+
+    @property
+    def float_value(self) -> Value:
+        return (self.pointer + _HEADER_BYTES).load(F64)
 
     @property
     def bytes_data(self) -> Value:

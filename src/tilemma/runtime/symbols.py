@@ -10,9 +10,13 @@ PYTHON_SYMBOLS = (
     "PyErr_SetObject",
     "PyEval_RestoreThread",
     "PyEval_SaveThread",
+    "PyLong_AsLongLongAndOverflow",
+    "PyLong_FromLongLong",
+    "PyObject_CallOneArg",
     "PyThread_acquire_lock",
     "PyThread_acquire_lock_timed",
     "PyThread_release_lock",
+    "Py_DecRef",
     "Py_IncRef",
 )
 STEERS_WORKERS = sys.platform == "linux"

@@ -5,7 +5,7 @@ waits for a worker to wake, and concurrent callers simply find fewer idle worker
 tasks, so it meets the same data on every call, and moves on to the others' ranges when its own is done.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 
@@ -73,6 +73,22 @@ class Member:
                 _check_signals(self._job)
             with function.when(self._job.place("cancelled").atomic_load().ne(0)):
                 function.return_()
+
+    def run_nested(self, run: int, job: Sequence[Index], provide: Value, threads_object: Value) -> None:
+        """From a job's caller, `run(*job)` another, and return if it raised. `provide` is `pool.provide`."""
+        function, raised = self.function, self._job.place("cancelled")
+        function.call("PyEval_RestoreThread", VOID, self._job.pointer("thread_state"))
+        with function.forever() as leave_if:
+            status = function.call(function.constant(PTR, run), I64, *job)
+            raised.store(status.eq(RAISED).cast(I64))
+            leave_if(status.ne(NOT_PROVIDED))
+            answer = function.call("PyObject_CallOneArg", PTR, provide, threads_object)
+            raised.store(answer.eq(0).cast(I64))
+            leave_if(answer.eq(0))
+            function.call("Py_DecRef", VOID, answer)
+        function.call("PyEval_SaveThread", PTR)
+        with function.when(raised.load(I64).ne(0)):
+            function.return_()
 
 
 def _range_start(slot: Value, tasks: Value, threads: Value) -> Value:

@@ -1,0 +1,160 @@
+"""A kernel's arguments: what of each is compiled in, and the entry point that checks that and passes on the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from tilemma.formats.elements import Element, element_of
+from tilemma.gemm.operands import as_array
+from tilemma.ir import F64, I32, I64, PTR, Function, Index, Value
+from tilemma.language.expressions import constant
+from tilemma.language.native import STATE, Native
+from tilemma.language.source import Refusal
+from tilemma.language.values import Mode, Ref
+from tilemma.language.views import modes_of
+from tilemma.layout.layout import Layout
+from tilemma.runtime import pool, team
+from tilemma.runtime.compiler import Routine
+from tilemma.runtime.entry import PythonObject, entry_function, raise_unit_changed
+from tilemma.tile.tensor import Tensor
+
+MISMATCH, NOT_PROVIDED = -1, -2  # the entry point's answers, besides 0 and the number of a failed check
+_MOST_DIMENSIONS, _MOST_WORDS = 8, 400
+
+
+class Kind(NamedTuple):
+    """What is compiled in of one argument."""
+
+    kind: Literal["array", "int", "float", "constant"]
+    dtype: np.dtype[Any] | None = None
+    dense: tuple[bool, ...] = ()  # for each dimension, whether its stride is one element
+    layout: Layout | None = None  # of a tensor, whose array then starts at its first element
+    value: Any = None
+
+    @property
+    def words(self) -> int:
+        return {"array": 1 + 2 * len(self.dense), "constant": 0}.get(self.kind, 1)
+
+
+def classify(name: str, value: Any, *, is_constant: bool) -> tuple[Kind, Any]:
+    """An argument's kind, and the object that the entry point takes for it."""
+    try:
+        if isinstance(value, Tensor):
+            if value.valid == value.shape:
+                modes_of(value.layout, element_of(value.dtype, name))
+                return Kind("array", value._start.dtype, layout=value.layout), value._start
+            raise TypeError(f"{name} is an edge tile; pass its whole tensor, and cut the tile inside the kernel")
+        if isinstance(value, np.ndarray):
+            array = as_array(value, name)
+            element_of(array.dtype, name)
+            if not 1 <= array.ndim <= _MOST_DIMENSIONS:
+                raise ValueError(f"{name} has {array.ndim} dimensions; a kernel takes 1 to {_MOST_DIMENSIONS}")
+            return Kind("array", array.dtype, tuple(stride == array.itemsize for stride in array.strides)), array
+        if isinstance(value, int) and not -(2**63) <= value < 2**63:
+            raise ValueError(f"{name} is {value}, which does not fit in 64 bits")
+        known = constant(value)
+    except Refusal as refusal:
+        raise TypeError(f"{name}: {refusal}") from None
+    if type(known) in (int, float) and not is_constant:
+        return Kind("int" if type(known) is int else "float"), known
+    return Kind("constant", value=(repr(known), known)), value  # the text tells 1 from 1.0 and True
+
+
+def _tensor(name: str, kind: Kind, address: Index, extents: Sequence[Index], strides: Sequence[Index]) -> Ref:
+    assert kind.dtype is not None
+    element: Element = element_of(kind.dtype, name)
+    if kind.layout is not None:
+        return Ref(address, element, modes_of(kind.layout, element), name)
+    sizes = zip(extents, strides, kind.dense, strict=True)
+    return Ref(
+        address,
+        element,
+        tuple(Mode(extent, element.size if dense else stride) for extent, stride, dense in sizes),
+        name,
+    )
+
+
+def interpreted(name: str, kind: Kind, value: Any) -> Any:
+    if kind.kind == "array":
+        return _tensor(name, kind, value.ctypes.data, value.shape, value.strides)
+    return kind.value[1] if kind.kind == "constant" else value
+
+
+def received(machine: Native, kinds: dict[str, Kind]) -> dict[str, Any]:
+    """The arguments as the kernel's body reads them from the call's state."""
+    if sum(kind.words for kind in kinds.values()) > _MOST_WORDS:
+        raise TypeError("the kernel has too many arguments")
+    place = machine.state.address + STATE.nbytes
+    values: dict[str, Any] = {}
+    for name, kind in kinds.items():
+        words = [(place + 8 * i).load(F64 if kind.kind == "float" else I64) for i in range(kind.words)]
+        if kind.kind == "array":
+            values[name] = _tensor(name, kind, words[0], words[1::2], words[2::2])
+        else:
+            values[name] = words[0] if words else kind.value[1]
+        place = place + 8 * kind.words
+    return values
+
+
+def entry_routine(machine: Native, kinds: dict[str, Kind], samples: Sequence[Any]) -> Routine:
+    """`run(arguments, threads)`. Arguments that are not what was compiled for, down to identity, give MISMATCH."""
+    function, (arguments, threads) = entry_function(machine.module, "run", 2)
+
+    def answer(number: Index) -> None:
+        function.return_(function.call("PyLong_FromLongLong", PTR, number))
+
+    def expect(condition: Value) -> None:
+        with function.when(~condition):
+            answer(MISMATCH)
+
+    def integer(item: PythonObject) -> Value:
+        overflow = function.allocate("i32")
+        number = function.call("PyLong_AsLongLongAndOverflow", I64, item.pointer, overflow)
+        expect(overflow.load(I32).eq(0))
+        return number
+
+    expect(arguments.length.eq(len(kinds)))
+    words: list[Value] = []
+    for number, ((name, kind), sample) in enumerate(zip(kinds.items(), samples, strict=True)):
+        item = arguments.item(number)
+        if kind.kind == "constant":
+            expect(item.is_(sample))
+            continue
+        expect(item.has_exact_type({"array": np.ndarray, "int": int, "float": float}[kind.kind]))
+        if kind.kind == "array":
+            words += _array_words(function, item, kind, expect)
+            if name in machine.written:
+                expect(item.is_writeable)
+        else:
+            words.append(integer(item) if kind.kind == "int" else item.float_value)
+    for unit in machine.units:
+        if (usable := unit.is_usable(function)) is not None:
+            with function.when(~usable):
+                raise_unit_changed(function)
+    state = STATE.at(function.allocate(f"[{STATE.nbytes + 8 * len(words)} x i8]"))
+    state["failure"], state["threads"], state["threads_object"] = 0, integer(threads), threads.pointer
+    for number, word in enumerate(words):
+        (state.address + STATE.nbytes + 8 * number).store(word)
+    run, body = function.constant(PTR, pool.run_address()), Value(function, PTR, "@kernel")
+    status = function.call(run, I64, body, state.address, 1, 1)
+    with function.when(status.eq(team.RAISED)):
+        function.return_(function.constant(PTR, 0))
+    with function.when(status.eq(team.NOT_PROVIDED)):
+        answer(NOT_PROVIDED)
+    answer(state["failure"])
+    return Routine(machine.module, machine.isa.target)
+
+
+def _array_words(function: Function, array: PythonObject, kind: Kind, expect: Any) -> list[Value]:
+    expect(array.dtype_address.eq(id(kind.dtype)))
+    words = [array.data.cast(I64)]
+    if kind.layout is None:
+        expect(array.ndim.eq(len(kind.dense)))
+    for number, is_dense in enumerate(kind.dense):
+        axis = function.index(number)
+        expect(array.stride(axis).eq(array.itemsize) if is_dense else array.stride(axis).ne(array.itemsize))
+        words += [array.extent(axis), array.stride(axis)]
+    return words

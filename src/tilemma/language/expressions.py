@@ -1,0 +1,276 @@
+"""The front end's expressions. What is known is worked out at once; the rest goes to the machine."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from tilemma.ir import Value, Variable
+from tilemma.language import numbers, tiles, views
+from tilemma.language.machine import Machine
+from tilemma.language.operations import Method, Operations
+from tilemma.language.source import KernelError, Refusal, Source
+from tilemma.language.values import Expression, Ref, described, is_number
+
+Guard = tuple[Callable[[], Any], Any]  # how to read something outside the kernel again, and what it was
+
+SYMBOLS: dict[type, str] = {
+    ast.Add: "+",
+    ast.Sub: "-",
+    ast.Mult: "*",
+    ast.Div: "/",
+    ast.FloorDiv: "//",
+    ast.Mod: "%",
+    ast.Pow: "**",
+    ast.BitAnd: "&",
+    ast.BitOr: "|",
+    ast.BitXor: "^",
+    ast.LShift: "<<",
+    ast.RShift: ">>",
+    ast.Lt: "<",
+    ast.LtE: "<=",
+    ast.Gt: ">",
+    ast.GtE: ">=",
+    ast.Eq: "==",
+    ast.NotEq: "!=",
+}
+_CONSTANT_TESTS: dict[type, Callable[[Any, Any], bool]] = {
+    ast.Is: lambda a, b: a is b,
+    ast.IsNot: lambda a, b: a is not b,
+    ast.Eq: lambda a, b: bool(a == b),
+    ast.NotEq: lambda a, b: bool(a != b),
+}
+_ADVICE = {
+    "While": "write a `for` loop over a range",
+    "Break": "put the rest of the body under an `if`",
+    "Continue": "put the rest of the body under an `if`",
+    "MatMult": "use tm.mma",
+    "List": "write a tuple",
+    "ListComp": "write a `for` loop",
+    "Lambda": "define a helper function outside the kernel",
+    "FunctionDef": "define the helper outside the kernel",
+}
+_TRUSTED_MODULES = (
+    "tilemma",
+    "math",
+    "numpy",
+    "ml_dtypes",
+)  # their names are not rebound, and their functions are pure
+_MISSING = object()
+
+
+def unsupported(node: ast.AST) -> Refusal:
+    name = type(node).__name__
+    advice = _ADVICE.get(name, "kernels have assignments, `for`, `if`, calls, indexing and arithmetic")
+    return Refusal(f"{name} is not part of the kernel language; {advice}")
+
+
+def constant(value: Any) -> Any:
+    """A value from outside, in the kernel's own terms. What could change unseen is refused."""
+    if isinstance(value, np.generic) and value.dtype.kind not in "SUOc":
+        value = bool(value) if value.dtype.kind == "b" else int(value) if value.dtype.kind in "iu" else float(value)
+    if isinstance(value, int) and not isinstance(value, bool):
+        return numbers.wrapped(int(value))
+    if type(value) is tuple:
+        return tuple(map(constant, value))
+    if isinstance(value, list | dict | set | bytearray) or hasattr(type(value), "__array__"):
+        raise Refusal(
+            f"a {type(value).__name__} could change after compiling; pass an array as an argument, or use a tuple"
+        )
+    return value
+
+
+def _is_known(value: Any) -> bool:
+    return all(map(_is_known, value)) if type(value) is tuple else not isinstance(value, Value | Ref | Expression)
+
+
+class Evaluator:
+    def __init__(self, machine: Machine, source: Source) -> None:
+        self.machine, self.source, self.operations = machine, source, Operations(machine)
+        self.names: dict[str, Any] = {}
+        self.guards: dict[tuple[int, str], Guard] = {}
+
+    def call_helper(self, function: FunctionType, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    @contextmanager
+    def at(self, node: ast.AST) -> Iterator[None]:
+        outer, self.machine.where = self.machine.where, self.source.where(node)
+        try:
+            yield
+        except Refusal as refusal:
+            raise KernelError(f"{refusal}\n  {self.source.where(node)}") from None
+        finally:
+            self.machine.where = outer
+
+    def evaluate(self, node: ast.expr) -> Any:
+        with self.at(node):
+            method = getattr(self, f"_{type(node).__name__.lower()}", None)
+            if method is None:
+                raise unsupported(node)
+            return method(node)
+
+    def condition(self, node: ast.expr) -> bool | Value:
+        value = self.evaluate(node)
+        if _is_known(value):
+            return bool(value)
+        return numbers.converted(self.operations.number(value), bool)  # type: ignore[return-value]
+
+    def watched(self, owner: object, name: str, read: Callable[[], Any]) -> Any:
+        value = read()
+        self.guards[id(owner), name] = read, value
+        return value
+
+    def _constant(self, node: ast.Constant) -> Any:
+        return constant(node.value)
+
+    def _tuple(self, node: ast.Tuple) -> tuple[Any, ...]:
+        return tuple(self.operations.stored(self.evaluate(item)) for item in node.elts)
+
+    def _slice(self, node: ast.Slice) -> slice:
+        if node.step is not None:
+            raise Refusal("a slice cannot have a step; take the strided view outside the kernel")
+        return slice(*(end and self.evaluate(end) for end in (node.lower, node.upper)))
+
+    def _name(self, node: ast.Name) -> Any:
+        name, function = node.id, self.source.function
+        if name in self.names:
+            value = self.names[name]
+            return value.value if isinstance(value, Variable) else value
+        if name in function.__code__.co_varnames:
+            raise Refusal(f"{name} has no value here; assign it before the loop or `if` that sets it")
+        if name in function.__code__.co_freevars and function.__closure__:
+            cell = function.__closure__[function.__code__.co_freevars.index(name)]
+            return constant(self.watched(cell, name, partial(getattr, cell, "cell_contents")))
+        value = self.watched(function.__globals__, name, partial(function.__globals__.get, name, _MISSING))
+        value = function.__builtins__.get(name, _MISSING) if value is _MISSING else value
+        if value is _MISSING:
+            raise Refusal(f"the name {name} is not defined")
+        return constant(value)
+
+    def _attribute(self, node: ast.Attribute) -> Any:
+        owner, name = self.evaluate(node.value), node.attr
+        if isinstance(owner, Ref | Expression):
+            return self.operations.attribute(owner, name)
+        if isinstance(owner, Value) or not hasattr(owner, name):
+            raise Refusal(f"{described(owner)} has no attribute {name}")
+        if _is_trusted(owner):
+            return constant(getattr(owner, name))
+        return constant(self.watched(owner, name, partial(getattr, owner, name, _MISSING)))
+
+    def _subscript(self, node: ast.Subscript) -> Any:
+        owner, key = self.operations.stored(self.evaluate(node.value)), self.evaluate(node.slice)
+        if isinstance(owner, Ref):
+            view, keys = views.indexed(owner, key, self.machine.require), key if type(key) is tuple else (key,)
+            is_element = len(keys) == len(owner.modes) and all(map(is_number, keys))
+            return self.machine.read_number(view) if is_element else view
+        if not _is_known((key.start, key.stop) if isinstance(key, slice) else key) or isinstance(owner, Value):
+            raise Refusal(f"{described(owner)} cannot be indexed with {described(key)}; pass an array as an argument")
+        return _now(lambda: owner[key])
+
+    def _binop(self, node: ast.BinOp) -> Any:
+        return self.binary(node.op, self.evaluate(node.left), self.evaluate(node.right))
+
+    def binary(self, operator: ast.AST, a: Any, b: Any) -> Any:
+        if type(operator) not in SYMBOLS:
+            raise unsupported(operator)
+        return self.operations.binary(SYMBOLS[type(operator)], a, b)
+
+    def _unaryop(self, node: ast.UnaryOp) -> Any:
+        if isinstance(node.op, ast.Not):
+            return numbers.compare("==", self.condition(node.operand), 0)
+        value = self.evaluate(node.operand)
+        if isinstance(node.op, ast.UAdd):
+            return self.operations.binary("*", value, 1)
+        if not is_number(value):
+            return tiles.apply("negative" if isinstance(node.op, ast.USub) else "~", value)
+        return self.operations.binary("*" if isinstance(node.op, ast.USub) else "^", value, -1)
+
+    def _compare(self, node: ast.Compare) -> Any:
+        values = [self.evaluate(item) for item in (node.left, *node.comparators)]
+        results = []
+        for operator, a, b in zip(node.ops, values, values[1:], strict=False):
+            is_arithmetic = all(is_number(x) or isinstance(x, Ref | Expression) for x in (a, b))
+            test = _CONSTANT_TESTS.get(type(operator))
+            results.append(test(a, b) if test and not is_arithmetic else self.binary(operator, a, b))
+        for result in results[1:]:
+            results[0] = self.operations.binary("&", results[0], result)
+        return results[0]
+
+    def _boolop(self, node: ast.BoolOp) -> Any:
+        """Always a bool, since the two sides may differ in type."""
+        first, *rest = node.values
+        others = rest[0] if len(rest) == 1 else ast.copy_location(ast.BoolOp(node.op, rest), node)
+        value = self.condition(first)
+        arms = [lambda: self.condition(others), lambda: value]
+        return self._either(value, *(arms if isinstance(node.op, ast.And) else arms[::-1]))
+
+    def _ifexp(self, node: ast.IfExp) -> Any:
+        return self._either(
+            self.condition(node.test), lambda: self.evaluate(node.body), lambda: self.evaluate(node.orelse)
+        )
+
+    def _either(self, condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+        if not isinstance(condition, Value):
+            return if_true() if condition else if_false()
+        function, kinds = condition.function, []
+        slot = function.allocate("i64")
+        with function.either(condition) as arms:
+            for arm, compute in zip(arms, (if_true, if_false), strict=True):
+                with arm:
+                    value = numbers.as_value(function, self.operations.number(compute()))
+                    slot.store(value)
+                    kinds.append(numbers.kind_of(value))
+        if kinds[0] is not kinds[1]:
+            raise Refusal(f"one side is {kinds[0].__name__} and the other {kinds[1].__name__}; convert one of them")
+        return slot.load(value.type)
+
+    def _joinedstr(self, node: ast.JoinedStr) -> str:
+        return "".join(self.evaluate(part) for part in node.values)
+
+    def _formattedvalue(self, node: ast.FormattedValue) -> str:
+        value = self.operations.shown(self.evaluate(node.value))
+        return format(value, self.evaluate(node.format_spec) if node.format_spec else "") if _is_known(value) else ""
+
+    def _call(self, node: ast.Call) -> Any:
+        callee, arguments = self.evaluate(node.func), [self.evaluate(argument) for argument in node.args]
+        if any(keyword.arg is None for keyword in node.keywords):
+            raise Refusal("**keywords are not part of the kernel language; name each argument")
+        keywords = {str(keyword.arg): self.evaluate(keyword.value) for keyword in node.keywords}
+        callee = getattr(callee, "_kernel_function", callee)
+        own = callee.call if isinstance(callee, Method) else self.operations.functions.get(callee)
+        if own:
+            _now(lambda: inspect.signature(own).bind(*arguments, **keywords), raw=True)
+            return _now(lambda: own(*arguments, **keywords), TypeError, raw=True)
+        if isinstance(callee, FunctionType) and not _is_trusted(callee):
+            return self.call_helper(callee, arguments, keywords)
+        name = getattr(callee, "__name__", described(callee))
+        if name in ("range", "parallel"):
+            raise Refusal(f"{name}(...) can only be what a `for` loops over")
+        if not (callable(callee) and _is_trusted(callee) and _is_known((*arguments, *keywords.values()))):
+            raise Refusal(f"{name} cannot be called here; kernels call tm's tile functions and plain Python helpers")
+        return _now(lambda: callee(*arguments, **keywords))
+
+
+def _is_trusted(thing: Any) -> bool:
+    if isinstance(thing, ModuleType):
+        return thing.__name__.partition(".")[0] in _TRUSTED_MODULES and "random" not in thing.__name__
+    module = getattr(thing, "__module__", None) or type(thing).__module__
+    return module.partition(".")[0] in _TRUSTED_MODULES and "random" not in module
+
+
+def _now(compute: Callable[[], Any], errors: Any = (TypeError, ValueError, LookupError), *, raw: bool = False) -> Any:
+    """Work something out while compiling, and report its error at the user's line."""
+    try:
+        return compute() if raw else constant(compute())
+    except KernelError:
+        raise
+    except errors as error:
+        raise Refusal(str(error)) from None

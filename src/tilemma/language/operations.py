@@ -1,0 +1,258 @@
+"""What calls, methods and attributes mean inside a kernel."""
+
+from __future__ import annotations
+
+import builtins
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any
+
+from tilemma import tile as api
+from tilemma.formats.elements import INT32, INT64, Element, dtype_named, element_of
+from tilemma.ir import Value
+from tilemma.language import names, numbers, tiles, views
+from tilemma.language.interpreter import Interpreter, dtype_of
+from tilemma.language.machine import Machine
+from tilemma.language.source import Refusal
+from tilemma.language.values import BOOLEAN, Expression, Ref, described, is_number, tile_shape, working
+from tilemma.layout.layout import Layout, cosize, overlaps_itself
+from tilemma.layout.tuples import leaves
+from tilemma.tile.tiled import TiledMma, TiledStore
+
+_REDUCTIONS = {"sum": "+", "max": "maximum", "min": "minimum"}
+
+
+@dataclass(frozen=True)
+class Method:
+    call: Callable[..., Any]
+
+
+def _element(dtype: Any) -> Element:
+    if isinstance(dtype, Ref | Expression | Value):
+        raise Refusal(f"a dtype such as np.float32 is needed, not {described(dtype)}")
+    named = dtype_named(dtype)
+    return BOOLEAN if named.kind == "b" else element_of(named, "dtype").native
+
+
+def _matrix_shape(shape: Any) -> tuple[int, int]:
+    rows, columns = (1, *views.constant_shape(shape))[-2:]
+    return rows, columns
+
+
+def _tensor(value: Any, role: str) -> Ref:
+    if not isinstance(value, Ref):
+        raise Refusal(f"{role} must be a tensor, not {described(value)}")
+    return value
+
+
+class Operations:
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self.hidden: tuple[Ref, TiledMma] | None = None  # KUPL's accumulator
+        own = ("ceil_div", "zeros", "full", "arange", "scratch", "exp", "sqrt", "maximum", "minimum", "where", "take")
+        self.functions: dict[Any, Callable[..., Any]] = {
+            **{getattr(names, name): getattr(self, name) for name in own},
+            **{
+                getattr(api, name): getattr(self, name)
+                for name in ("local_tile", "make_accumulator", "mma", "store", "copy")
+            },
+            **{getattr(builtins, name): getattr(self, f"{name}_") for name in ("abs", "len", "min", "max", "print")},
+            **{kind: lambda x, kind=kind: numbers.converted(self.number(x), kind) for kind in (int, float, bool)},
+            math.sqrt: self.sqrt,
+        }
+
+    def number(self, value: Any) -> Any:
+        if not is_number(value):
+            raise Refusal(
+                f"one number is needed here, not {described(value)}; index a tile to get one, or use tm.where"
+            )
+        return value
+
+    def binary(self, symbol: str, a: Any, b: Any) -> Any:
+        if not (is_number(a) and is_number(b)):
+            return tiles.apply(symbol, a, b)
+        if symbol in numbers.COMPARISONS:
+            return numbers.compare(symbol, a, b)
+        return numbers.arithmetic(symbol, a, b, self.machine.require)
+
+    def stored(self, value: Any) -> Any:
+        """A tile expression is worked out; anything else is as it was."""
+        return self.machine.evaluated(value) if isinstance(value, Expression) else value
+
+    def attribute(self, value: Ref | Expression, name: str) -> Any:
+        if name in _REDUCTIONS:
+            return Method(lambda axis, keepdims=True: self._reduced(value, _REDUCTIONS[name], axis, keepdims))
+        if name == "astype":
+            return Method(lambda dtype: tiles.cast(value, _element(dtype)))
+        if name == "valid":
+            return tuple(mode.inside for mode in value.modes) if isinstance(value, Ref) else value.shape
+        if name == "T":
+            return self.stored(value).transposed
+        if name not in ("shape", "ndim", "dtype"):
+            raise Refusal(f"tiles have shape, ndim, valid, dtype, T, astype, sum, max and min, but no {name}")
+        return (
+            value.shape if name == "shape" else len(value.shape) if name == "ndim" else dtype_of(value.element.native)
+        )
+
+    def _reduced(self, value: Ref | Expression, operation: str, axis: Any, keepdims: Any) -> Ref:
+        if type(axis) is not int or not -2 <= axis < 2 or keepdims is not True:
+            raise Refusal("a reduction takes axis=0 or axis=1, and always keeps that axis, with extent 1")
+        element = INT32 if value.element == BOOLEAN else working(value.element)
+        rows, columns = tile_shape(value)
+        axis = 1 if len(value.shape) == 1 else axis % 2
+        result = self.machine.new_tile((rows, 1) if axis else (1, columns), element)
+        self.machine.reduce(result, operation, tiles.cast(value, element), axis)
+        return result
+
+    def ceil_div(self, a: Any, b: Any, /) -> Any:
+        return self.binary("-", 0, self.binary("//", self.binary("-", 0, self.number(a)), self.number(b)))
+
+    def zeros(self, shape: Any, dtype: Any) -> Expression:
+        return self.full(shape, 0, dtype)
+
+    def full(self, shape: Any, value: Any, dtype: Any) -> Expression:
+        return tiles.cast(self.number(value), _element(dtype), _matrix_shape(shape))
+
+    def arange(self, count: Any, /) -> Expression:
+        return Expression("arange", (), INT32, _matrix_shape((1, count)))
+
+    def scratch(self, layout: Any, dtype: Any) -> Ref:
+        element, machine = _element(dtype), self.machine
+        if not isinstance(layout, Layout):
+            result = machine.new_tile(_matrix_shape(layout), element)
+            machine.assign(result, 0)
+            return replace(result, modes=result.modes[-len(views.constant_shape(layout)) :], is_tile=False)
+        modes = views.modes_of(layout, element)
+        views.constant_shape(tuple(mode.extent for mode in modes))
+        flat = machine.new_tile((1, int(cosize(layout))), element)
+        if min(leaves(layout.stride)) < 0 or overlaps_itself(layout):
+            raise Refusal(f"the layout {layout} overlaps itself or has a negative stride; each element needs its place")
+        machine.assign(flat, 0)
+        return replace(flat, modes=modes, is_tile=False)
+
+    def exp(self, x: Any, /) -> Expression:
+        return tiles.apply("exp", x)
+
+    def sqrt(self, x: Any, /) -> Any:
+        if not is_number(x):
+            return tiles.apply("sqrt", x)
+        x = numbers.converted(x, float)
+        return x.intrinsic("sqrt") if isinstance(x, Value) else math.sqrt(x) if x >= 0 else math.nan
+
+    def maximum(self, a: Any, b: Any, /) -> Any:
+        return self._extreme("maximum", ">", a, b)
+
+    def minimum(self, a: Any, b: Any, /) -> Any:
+        return self._extreme("minimum", "<", a, b)
+
+    def _extreme(self, operation: str, symbol: str, a: Any, b: Any) -> Any:
+        if not (is_number(a) and is_number(b)):
+            return tiles.apply(operation, a, b)
+        return numbers.choose(numbers.compare("!=", b, b), b, numbers.extreme(symbol, a, b))
+
+    def where(self, condition: Any, a: Any, b: Any, /) -> Any:
+        if all(map(is_number, (condition, a, b))):
+            return numbers.choose(numbers.converted(condition, bool), a, b)
+        return tiles.where(condition, a, b)
+
+    def take(self, table: Any, indices: Any, /) -> Expression:
+        table, term = _tensor(self.stored(table), "the table"), tiles.term_of(indices)
+        if len(table.modes) == 2 and table.shape[0] == 1:
+            table = views.indexed(table, 0, self.machine.require)
+        if len(table.modes) != 1 or table.is_packed or table.element == BOOLEAN:
+            raise Refusal(f"the table must be a plain 1-D tensor of numbers, not {described(table)}")
+        if not isinstance(term, Ref | Expression) or term.element.is_float:
+            raise Refusal(f"the indices must be a tile of integers, not {described(indices)}")
+        held = self.machine.evaluated(tiles.cast(term, INT64 if working(term.element) == INT64 else INT32))
+        # One check a tile. The comparison is made in 64 bits, since a table may be longer than an int32.
+        strays = tiles.apply(
+            "|", tiles.apply("<", held, 0), tiles.apply(">=", tiles.cast(held, INT64), table.modes[0].inside)
+        )
+        count = self._reduced(self._reduced(strays, "maximum", 0, True), "maximum", 1, True)
+        self.machine.require(
+            numbers.compare("==", self.machine.read_number(count), 0), IndexError, "table index out of range"
+        )
+        row = replace(table, modes=(replace(table.modes[0], valid=None),))
+        return Expression("take", (held,), table.element.native, tile_shape(held), table=row)
+
+    def local_tile(self, tensor: Any, tile_shape: Any, coord: Any) -> Ref:
+        coordinate = coord if isinstance(coord, tuple) else (coord,)
+        tensor = _tensor(self.stored(tensor), "local_tile's first argument")
+        return views.local_tile(tensor, views.constant_shape(tile_shape), coordinate, self.machine.require)
+
+    def make_accumulator(self, tiled_mma: Any) -> Expression:
+        if not isinstance(tiled_mma, TiledMma):
+            raise Refusal(f"tiled_mma must come from tm.make_tiled_mma, not {described(tiled_mma)}")
+        return tiles.cast(0, tiled_mma.store._sums, _matrix_shape(tiled_mma.shape[:2]))
+
+    def mma(self, tiled_mma: Any, d: Any, a: Any, b: Any, c: Any, /) -> None:
+        zeros = self.make_accumulator(tiled_mma)
+        atom, (m, n, k) = tiled_mma.atom, tiled_mma.shape
+        wanted = {
+            "d": (zeros.element, (m, n)),
+            "a": (atom._a, (m, k)),
+            "b": (atom._b, (k, n)),
+            "c": (zeros.element, (m, n)),
+        }
+        for (name, (element, shape)), given in zip(wanted.items(), (d, a, b, c), strict=True):
+            if not isinstance(given, Ref | Expression) or (given.element.native, tile_shape(given)) != (element, shape):
+                raise Refusal(f"{name} is {described(given)}, but {tiled_mma._signature} needs {element} {shape}")
+        a, b = self.stored(a).as_matrix(), self.stored(b).as_matrix()
+        if _tensor(d, "d, where the result goes,").is_tile:
+            a, b = (self.machine.evaluated(x) if x.may_overlap(d) else x for x in (a, b))
+            self.machine.written.add(d.root)
+        else:
+            d = self.machine.new_tile((m, n), zeros.element)
+            self.hidden = d, tiled_mma
+        if c is not d:
+            self.machine.assign(d, c)
+        self.machine.multiply(atom, d, a, b)
+
+    def store(self, tiled_store: Any, d: Any, value: Any = None, /) -> None:
+        if not isinstance(tiled_store, TiledStore):
+            raise Refusal(f"tiled_store must come from tm.make_tiled_store, not {described(tiled_store)}")
+        if value is None:
+            if self.hidden is None:
+                raise Refusal(
+                    "there is nothing to store; call tm.mma first, in the same block, or pass a tile to store"
+                )
+            (value, _), self.hidden = self.hidden, None
+        wanted = tiled_store.atom._sums, tiled_store.shape
+        if not isinstance(value, Ref | Expression) or (value.element.native, tile_shape(value)) != wanted:
+            raise Refusal(
+                f"the value is {described(value)}, but {tiled_store._signature} stores {wanted[0]} {wanted[1]}"
+            )
+        if tile_shape(_tensor(d, "d")) != tiled_store.shape:
+            raise Refusal(f"d is {described(d)}, but {tiled_store._signature} needs the shape {tiled_store.shape}")
+        self.machine.assign(d, value)
+
+    def copy(self, tiled_copy: Any, d: Any, source: Any = None, /) -> None:
+        if not hasattr(tiled_copy, "dtypes") or isinstance(tiled_copy, TiledMma | TiledStore):
+            raise Refusal(f"tiled_copy must come from tm.make_tiled_copy, not {described(tiled_copy)}")
+        if source is not None:  # with one tensor it is a prefetch, which changes no value
+            self.machine.assign(_tensor(d, "the destination"), source)
+
+    def abs_(self, x: Any, /) -> Any:
+        if not is_number(x):
+            return tiles.apply("abs", x)
+        return abs(x) if numbers.kind_of(x) is float else numbers.extreme(">", self.binary("-", 0, x), x)
+
+    def len_(self, x: Any, /) -> Any:
+        return x.shape[0] if isinstance(x, Ref | Expression) else len(x)
+
+    def min_(self, first: Any, second: Any, /, *rest: Any) -> Any:
+        return reduce(lambda a, b: numbers.extreme("<", a, b), map(self.number, (first, second, *rest)))
+
+    def max_(self, first: Any, second: Any, /, *rest: Any) -> Any:
+        return reduce(lambda a, b: numbers.extreme(">", a, b), map(self.number, (first, second, *rest)))
+
+    def print_(self, *values: Any, **options: Any) -> None:
+        """Compiled code prints nothing."""
+        if isinstance(self.machine, Interpreter):
+            print(*map(self.shown, values), **options)
+
+    def shown(self, value: Any) -> Any:
+        is_tile = isinstance(value, Ref | Expression) and isinstance(self.machine, Interpreter)
+        return self.machine.read(self.stored(value)) if is_tile else value  # type: ignore[attr-defined]

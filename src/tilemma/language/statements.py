@@ -1,0 +1,272 @@
+"""The front end's statements, variables and helper functions.
+
+Compiled, a loop's body is visited once and both arms of an `if` are; interpreted, they are simply run. The same rules
+decide in both which names live on after a block, so the two agree.
+"""
+
+from __future__ import annotations
+
+import ast
+import inspect
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from types import FunctionType
+from typing import Any
+
+from tilemma.ir import Index, Value, Variable, maximum
+from tilemma.language import names, numbers, views
+from tilemma.language.expressions import Evaluator, constant, unsupported
+from tilemma.language.machine import Machine
+from tilemma.language.native import Native
+from tilemma.language.source import Refusal, Source, assigned_names, source_of
+from tilemma.language.values import Expression, Ref, described, is_number, tile_shape
+
+_MOST_TASKS = 1 << 48
+
+
+class _Return(Exception):
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def _is_tile(value: Any) -> bool:
+    return isinstance(value, Expression) or (isinstance(value, Ref) and value.is_tile)
+
+
+class FrontEnd(Evaluator):
+    def __init__(self, machine: Machine, source: Source) -> None:
+        super().__init__(machine, source)
+        self._carried: set[str] = set()  # names from outside the innermost run-time block, which keep their storage
+        self._owned: dict[str, int | str] = {}  # the scratch memory that each tile variable may overwrite
+        self._first_arm: dict[str, Any] = {}
+        self._depth = 0  # of run-time blocks within the current function
+        self._shared: set[int | str] | None = None  # inside a parallel loop, the tiles from outside it
+        self._calls: list[FunctionType] = [source.function]
+
+    def run(self, arguments: dict[str, Any]) -> None:
+        if self._run_function(arguments) is not None:
+            with self.at(self.source.tree):
+                raise Refusal("a kernel returns nothing; write its results into an array that it is given")
+
+    def _run_function(self, arguments: dict[str, Any]) -> Any:
+        self.names = arguments
+        try:
+            self._run_all(self.source.tree.body)
+        except _Return as returned:
+            return returned.value
+        return None
+
+    def call_helper(self, function: FunctionType, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+        if function in self._calls:
+            raise Refusal(f"{function.__name__} calls itself; write a loop")
+        try:
+            bound = inspect.signature(function, follow_wrapped=False).bind(*arguments, **keywords)
+        except TypeError as error:
+            raise Refusal(f"{function.__name__}: {error}") from None
+        given = {name: self.operations.stored(value) for name, value in bound.arguments.items()}
+        bound.apply_defaults()
+        values = {name: given[name] if name in given else constant(value) for name, value in bound.arguments.items()}
+        saved = self.source, self.names, self._carried, self._owned, self._first_arm, self._depth
+        self.source, self._carried, self._owned, self._first_arm, self._depth = source_of(function), set(), {}, {}, 0
+        self._calls.append(function)
+        try:
+            return self._run_function(values)
+        finally:
+            self._calls.pop()
+            self.source, self.names, self._carried, self._owned, self._first_arm, self._depth = saved
+
+    def _run_all(self, statements: Sequence[ast.stmt]) -> None:
+        for statement in statements:
+            with self.at(statement):
+                method = getattr(self, f"_run_{type(statement).__name__.lower()}", None)
+                if method is None:
+                    raise unsupported(statement)
+                method(statement)
+
+    def _run_pass(self, node: ast.Pass) -> None:
+        pass
+
+    def _run_expr(self, node: ast.Expr) -> None:
+        self.evaluate(node.value)
+
+    def _run_return(self, node: ast.Return) -> None:
+        if self._depth:
+            raise Refusal("`return` cannot be inside a loop or a run-time `if`; assign the result, and return it after")
+        raise _Return(node.value and self.evaluate(node.value))
+
+    def _run_assert(self, node: ast.Assert) -> None:
+        message = node.msg.value if isinstance(node.msg, ast.Constant) else "an assertion failed"
+        self.machine.require(self.condition(node.test), AssertionError, str(message))
+
+    def _run_assign(self, node: ast.Assign) -> None:
+        value = self.evaluate(node.value)
+        value = self.operations.stored(value) if len(node.targets) > 1 else value
+        for target in node.targets:
+            self._assign(target, value)
+
+    def _run_annassign(self, node: ast.AnnAssign) -> None:
+        if node.value:
+            self._assign(node.target, self.evaluate(node.value))
+
+    def _run_augassign(self, node: ast.AugAssign) -> None:
+        old = self.evaluate(node.target)
+        value = self.binary(node.op, old, self.evaluate(node.value))
+        if isinstance(old, Ref):
+            self.machine.assign(old, value)
+        else:
+            self._assign(node.target, value)
+
+    def _assign(self, target: ast.expr, value: Any) -> None:
+        if isinstance(target, ast.Name):
+            self._bind(target.id, value)
+        elif isinstance(target, ast.Tuple):
+            if type(value) is not tuple or len(value) != len(target.elts):
+                raise Refusal(f"{len(target.elts)} names need a tuple of as many values, not {described(value)}")
+            # Copied first, so that `a, b = b, a` swaps.
+            values = [self.machine.evaluated(item) if _is_tile(item) else item for item in value]
+            for name, item in zip(target.elts, values, strict=True):
+                self._assign(name, item)
+        elif isinstance(target, ast.Subscript) and isinstance(tensor := self.evaluate(target.value), Ref):
+            self.machine.assign(views.indexed(tensor, self.evaluate(target.slice), self.machine.require), value)
+        else:
+            raise Refusal("only names, and parts of tensors and tiles, can be assigned")
+
+    def _bind(self, name: str, value: Any) -> None:
+        old = self.names.get(name, self._first_arm.get(name))
+        is_fixed = name in self._carried or name in self._first_arm
+        if isinstance(old, Ref) and self._owned.get(name) == old.root and _is_tile(value):
+            if (value.element.native, tile_shape(value)) == (old.element, old.shape):
+                self.machine.assign(old, value)
+                self.names[name] = old
+                return
+        elif isinstance(old, Variable) and is_number(value) and numbers.kind_of(value) is numbers.kind_of(old.value):
+            old.value = numbers.as_value(old.value.function, value)
+            self.names[name] = old
+            return
+        if is_fixed and self.machine.is_compiling:
+            was = described(old.value if isinstance(old, Variable) else old)
+            raise Refusal(
+                f"{name} was {was} and cannot become {described(value)} in a loop or `if`; "
+                "only numbers and tiles can change there, and they keep their type and shape"
+            )
+        self.names[name] = self.machine.evaluated(value) if _is_tile(value) else value
+        if _is_tile(value):
+            self._owned[name] = self.names[name].root
+
+    def _give_storage(self, assigned: Sequence[str]) -> None:
+        """Let these names change at run time."""
+        for name in filter(self.names.__contains__, assigned):
+            value = self.names[name]
+            if is_number(value) and isinstance(self.machine, Native):
+                self.names[name] = self.machine.function.variable(numbers.as_value(self.machine.function, value))
+
+    def _take_ownership(self, statements: Sequence[ast.stmt]) -> None:
+        """A helper's tile parameter that is about to be rebound gets a copy, and the caller's tile stays as it is."""
+        in_place = {
+            id(node.target) for each in statements for node in ast.walk(each) if isinstance(node, ast.AugAssign)
+        }
+        for node in (node for each in statements for node in ast.walk(each) if id(node) not in in_place):
+            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+                value = self.names.get(node.id)
+                if _is_tile(value) and self._owned.get(node.id) != value.root:  # type: ignore[union-attr]
+                    self.names[node.id] = self.machine.evaluated(value)  # type: ignore[arg-type]
+                    self._owned[node.id] = self.names[node.id].root
+
+    @contextmanager
+    def _block(self) -> Iterator[dict[str, Any]]:
+        """A run-time block. Yields a dict that ends up with the names that it made."""
+        outer, carried, first_arm, hidden = dict(self.names), self._carried, self._first_arm, self.operations.hidden
+        self._carried, self._first_arm, self.operations.hidden = set(outer), {}, None
+        made: dict[str, Any] = {}
+        self._depth += 1
+        yield made
+        self._depth -= 1
+        made.update({name: self.names.pop(name) for name in list(self.names) if name not in outer})
+        self._carried, self._first_arm, self.operations.hidden = carried, first_arm, hidden
+
+    def _run_if(self, node: ast.If) -> None:
+        self._take_ownership([node])
+        condition = self.condition(node.test)
+        if not isinstance(condition, Value):
+            self._run_all(node.body if condition else node.orelse)
+            return
+        self._give_storage(assigned_names([node]))
+        in_both = set(assigned_names(node.body)) & set(assigned_names(node.orelse))
+        with condition.function.either(condition) as (then, otherwise):
+            with then, self._block() as first:
+                self._run_all(node.body)
+                self._give_storage([name for name in in_both if name not in self._carried])
+            with otherwise, self._block() as second:
+                self._first_arm = {name: first[name] for name in in_both & first.keys()}
+                self._run_all(node.orelse)
+        for name in first.keys() & second.keys():
+            if first[name] is second[name]:
+                self._adopt(name, first[name])
+
+    def _adopt(self, name: str, storage: Any) -> None:
+        """A name that both arms set. If an enclosing `if` has storage for it already, it moves there."""
+        if name in self._first_arm:
+            value = storage.value if isinstance(storage, Variable) else storage
+            if isinstance(self._first_arm[name], Ref):
+                self._owned[name] = self._first_arm[name].root
+            self._bind(name, value)
+        else:
+            self.names[name] = storage
+
+    def _run_for(self, node: ast.For) -> None:
+        call = node.iter
+        callee = self.evaluate(call.func) if isinstance(call, ast.Call) and not (call.keywords or node.orelse) else None
+        if not isinstance(call, ast.Call) or (callee is not range and callee is not names.parallel):
+            raise Refusal("a `for` loop runs over range(...) or tm.parallel(...), and has no `else`")
+        bounds = [views.as_index(self.evaluate(argument), "a loop's bound") for argument in call.args]
+        for name in assigned_names([ast.Expr(node.target)]):
+            if name in self._carried:
+                raise Refusal(f"{name} is in use outside this loop; give the loop's variable another name")
+            self.names.pop(name, None)
+        if callee is range:
+            self._range(node, bounds)
+        else:
+            self._parallel(node, bounds)
+
+    def _range(self, node: ast.For, bounds: list[Index]) -> None:
+        start, stop, step = [0, *bounds, 1] if len(bounds) == 1 else [*bounds, 1, 1, 1][:3]
+        if not 1 <= len(bounds) <= 3 or not isinstance(step, int) or step == 0:
+            raise Refusal("range takes a stop, or a start and a stop, and perhaps a constant step other than 0")
+        self._take_ownership(node.body)
+        self._give_storage(assigned_names(node.body))
+        self.machine.loop(start, stop, step, lambda position: self._iteration(node, position))
+
+    def _iteration(self, node: ast.For, position: Any) -> None:
+        with self._block():
+            self._assign(node.target, position)
+            self._run_all(node.body)
+
+    def _parallel(self, node: ast.For, extents: list[Index]) -> None:
+        if self._shared is not None or not extents:
+            raise Refusal("tm.parallel takes one or more extents and cannot be nested; use range for the inner loop")
+        for name in assigned_names(node.body):
+            if name in self.names and not (isinstance(self.names[name], Ref) and not self.names[name].is_tile):
+                raise Refusal(f"iterations run at once, so they cannot assign {name} from outside; write to a tensor")
+        tasks: Any = 1
+        for extent in extents:
+            tasks = self.operations.binary("*", tasks, numbers.converted(maximum(extent, 0), float))
+        self.machine.require(numbers.compare("<=", tasks, _MOST_TASKS), ValueError, "too many parallel iterations")
+        outer, owned, written = self.names, self._owned, self.machine.written
+        values = {name: value.value if isinstance(value, Variable) else value for name, value in outer.items()}
+        self._shared = {value.root for value in values.values() if isinstance(value, Ref) and value.is_tile}
+        self._owned, self.machine.written = {}, set()
+
+        def iteration(task: Index, shared: tuple[dict[str, Any], tuple[Index, ...]]) -> None:
+            self.names = dict(shared[0])
+            position: list[Index] = []
+            for extent in shared[1][::-1]:
+                divisor = maximum(extent, 1)
+                task, position = task // divisor, [task % divisor, *position]
+            self._iteration(node, tuple(position) if len(position) > 1 else position[0])
+
+        count: Any = numbers.converted(tasks, int)
+        self.machine.parallel(count, (values, tuple(extents)), iteration)
+        if self._shared & self.machine.written:
+            raise Refusal("iterations run at once, so they cannot change a tile from outside; make it inside the loop")
+        self.names, self._owned, self._shared = outer, owned, None
+        self.machine.written |= written

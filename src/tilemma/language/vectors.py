@@ -1,0 +1,208 @@
+"""Tile expressions as vector code: one fused loop for an assignment or a reduction."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from tilemma.codegen.convert import convert
+from tilemma.codegen.maths import exp
+from tilemma.codegen.store import Place, each_place
+from tilemma.codegen.view import Axis, View
+from tilemma.formats.elements import FLOAT64, INT32, INT64, Element
+from tilemma.ir import I32, I64, PTR, U8, Function, Index, Value, concatenate, maximum, minimum, select
+from tilemma.isa.base import VectorUnit, register_type
+from tilemma.language import numbers
+from tilemma.language.values import BOOLEAN, Expression, Mode, Number, Ref, Term, tensors_in, tile_shape, working
+
+
+def view_of(function: Function, unit: VectorUnit, tensor: Ref, *, bounded: bool = False) -> View:
+    """Addressed (column, row)."""
+
+    def axis(mode: Mode) -> Axis:
+        return Axis(0 if is_one(mode.extent) else mode.stride, mode.group, mode.inner, mode.valid if bounded else None)
+
+    rows, columns = tensor.modes
+    return View(unit, function.index(tensor.address).cast(PTR), tensor.element, axis(columns), axis(rows))
+
+
+def is_one(extent: Index) -> bool:
+    return isinstance(extent, int) and extent == 1
+
+
+def is_whole(*tensors: Ref) -> Number:
+    whole: Number = True
+    for mode in (mode for tensor in tensors for mode in tensor.modes if mode.valid is not None):
+        whole = numbers.both(whole, numbers.compare("==", mode.inside, mode.extent))
+    return whole
+
+
+def whole_or_edge(function: Function, whole: Number, emit: Callable[[bool], None]) -> None:
+    """`emit(is_edge)` for whichever cases can happen."""
+    if not isinstance(whole, Value):
+        emit(not whole)
+        return
+    with function.either(whole) as arms:
+        for is_edge, arm in enumerate(arms):
+            with arm:
+                emit(bool(is_edge))
+
+
+class _Evaluator:
+    """Gives an expression's vectors. Lanes run along the columns, or, if `is_turned`, down the rows."""
+
+    def __init__(self, function: Function, unit: VectorUnit, *, is_edge: bool, is_turned: bool) -> None:
+        self.function, self.unit, self.is_edge, self.is_turned = function, unit, is_edge, is_turned
+
+    def locate(self, tensor: Ref, place: Place) -> View:
+        matrix = tensor.transposed if self.is_turned else tensor
+        rows, columns = matrix.shape
+        view = view_of(self.function, self.unit, matrix, bounded=self.is_edge)
+        view = view.moved(0 if is_one(columns) else place.column, 0 if is_one(rows) else place.row)
+        if place.valid is None or is_one(columns):
+            return view
+        return view.bounded(outer=place.valid if view.outer.valid is None else minimum(view.outer.valid, place.valid))
+
+    def value(self, term: Term, place: Place, element: Element) -> Value:
+        """As `element` is stored, but for comparisons, which stay masks."""
+        if isinstance(term, Ref):
+            stored = self.locate(term, place).block(0, place.lanes, 0, 1, term.element)
+            return self._converted(stored.ne(0) if term.element == BOOLEAN else stored, term.element, element)
+        if isinstance(term, Expression):
+            return self._converted(self._computed(term, place), term.element, element)
+        source = {bool: BOOLEAN, int: INT64, float: FLOAT64}[numbers.kind_of(term)]
+        one = self._converted(numbers.as_value(self.function, term).splat(1), source, element)
+        return one.shuffle([0] * place.lanes)
+
+    def _computed(self, term: Expression, place: Place) -> Value:
+        operation, operands = term.operation, term.operands
+        if operation == "astype":
+            return self.value(operands[0], place, term.element)
+        if operation == "arange":
+            if self.is_turned or term.shape[1] == 1:
+                return self.function.index(place.row if term.shape[1] > 1 else 0).cast(I32).splat(place.lanes)
+            return self.function.vector(I32, range(place.lanes)) + self.function.index(place.column).cast(I32)
+        if term.table:
+            indices, table = (
+                self.value(operands[0], place, INT64),
+                view_of(self.function, self.unit, replace(term.table, modes=(Mode(1, 0), *term.table.modes))),
+            )
+            cells = (table.moved(indices.lane(lane)) for lane in range(place.lanes))
+            return concatenate([cell.block(0, 1, 0, 1, term.element) for cell in cells])
+        assert term.operand_element
+        if operation == "where":
+            condition = self.value(operands[0], place, BOOLEAN)
+            return select(condition, *(self.value(operand, place, term.operand_element) for operand in operands[1:]))
+        return computed(
+            self.unit, operation, *(self.value(operand, place, term.operand_element) for operand in operands)
+        )
+
+    def _converted(self, value: Value, source: Element, target: Element) -> Value:
+        if source == target:
+            return value
+        if source == BOOLEAN:
+            return convert(self.unit, value.cast(I32), INT32, target)
+        if target == BOOLEAN:
+            return convert(self.unit, value, source, working(source)).ne(0)
+        if source.is_float and not target.is_float:
+            value, source = _truncated(convert(self.unit, value, source, working(source)), target.native), target.native
+        return convert(self.unit, value, source, target)
+
+
+def _truncated(x: Value, target: Element) -> Value:
+    bits = target.bits - (target.kind == "signed")
+    low, top = -(2**bits) * (target.kind == "signed"), 2**bits
+    fits = (x > float(low)) & (x < float(top))
+    carrier = I32 if bits < 32 else register_type(target)
+    whole = select(fits, x, 0).cast(carrier)
+    return select(x >= float(top), top - 1, select(x <= float(low), low, whole)).cast(register_type(target))
+
+
+def computed(unit: VectorUnit, operation: str, x: Value, *others: Value) -> Value:
+    if not others:
+        if operation == "abs" and not x.type.is_float:
+            return maximum(x, -x)
+        unary: dict[str, Callable[[], Value]] = {
+            "negative": x.__neg__,
+            "abs": x.__abs__,
+            "~": x.__invert__,
+            "exp": lambda: exp(unit, x).value,
+            "sqrt": lambda: x.intrinsic("sqrt"),
+        }
+        return unary[operation]()
+    (y,) = others
+    if operation in ("maximum", "minimum"):
+        chosen = maximum(x, y) if operation == "maximum" else minimum(x, y)
+        return select(y.ne(y), y, chosen) if x.type.is_float else chosen
+    if operation in ("<<", ">>"):
+        return numbers.shifted(operation, x, y)
+    name = numbers.COMPARISONS.get(operation)
+    apply: Any = (
+        numbers.PLAIN[operation] if name is None else getattr(Value, name if name in ("eq", "ne") else f"__{name}__")
+    )
+    return apply(x, y)  # type: ignore[no-any-return]
+
+
+def emit_write(function: Function, unit: VectorUnit, target: Ref, value: Term) -> None:
+    rows, columns = tile_shape(target)
+    is_turned = rows > 1 and (columns == 1 or _is_dense(target.modes[0], target.element))
+    lanes = min(unit.nbytes // 4, 1 << (rows if is_turned else columns).bit_length() - 1)
+
+    def emit(is_edge: bool) -> None:
+        evaluator = _Evaluator(function, unit, is_edge=is_edge, is_turned=is_turned)
+        across, along = target.modes[::-1] if is_turned else target.modes
+
+        def finish(place: Place) -> None:
+            vector = evaluator.value(value, place, target.element)
+            vector = vector.cast(U8) if target.element == BOOLEAN else vector
+            evaluator.locate(target, place).write(0, 0, vector, target.element)
+
+        each_place(function, across.inside if is_edge else across.extent, along.extent, lanes, target.element, finish)
+
+    whole_or_edge(function, is_whole(target, *tensors_in(value)), emit)
+
+
+def _is_dense(mode: Mode, element: Element) -> bool:
+    return isinstance(mode.stride, int) and mode.stride == element.size
+
+
+def emit_reduce(
+    function: Function, unit: VectorUnit, target: Ref, operation: str, value: Expression, axis: int
+) -> None:
+    """Sums run lane by lane and are then folded in halves."""
+    (rows, columns), element = value.shape, target.element
+    lanes = min(unit.nbytes // 2, 1 << columns.bit_length() - 1)  # two registers, to hide latency
+    largest = math.inf if element.is_float else 2 ** (element.bits - 1) - 1
+    identity = {"+": 0, "maximum": -largest - (not element.is_float), "minimum": largest}[operation]
+    nothing = function.constant(register_type(element).vector(lanes), identity)
+
+    def emit(is_edge: bool) -> None:
+        evaluator = _Evaluator(function, unit, is_edge=is_edge, is_turned=False)
+        total = function.variable(nothing)
+
+        def gather(place: Place, row: Value) -> None:
+            vector = evaluator.value(value, Place(row, place.column, lanes, place.valid, element), element)
+            if place.valid is not None:
+                vector = select(function.vector(I64, range(lanes)) < place.valid, vector, nothing)
+            total.value = computed(unit, operation, total.value, vector)
+
+        def down_columns(place: Place) -> None:
+            total.value = nothing
+            with function.loop(0, rows) as row:
+                gather(place, row)
+            evaluator.locate(target, place).write(0, 0, total.value, element)
+
+        if axis == 0:
+            each_place(function, 1, columns, lanes, element, down_columns)
+            return
+        with function.loop(0, rows) as row:
+            total.value = nothing
+            each_place(function, 1, columns, lanes, element, lambda place: gather(place, row))
+            vector = total.value
+            while half := vector.type.lanes // 2:
+                vector = computed(unit, operation, vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
+            view_of(function, unit, target).write(0, row, vector, element)
+
+    whole_or_edge(function, is_whole(*tensors_in(value)), emit)

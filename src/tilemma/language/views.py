@@ -1,0 +1,100 @@
+"""Indexing and tiling of tensors. Every view is checked when it is made, so its elements need no checks."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from tilemma.formats.elements import Element
+from tilemma.ir import Index, maximum, minimum
+from tilemma.language.numbers import Require, both, choose, compare, kind_of
+from tilemma.language.source import Refusal
+from tilemma.language.values import Mode, Ref, described, is_number
+from tilemma.layout.layout import Layout
+
+_LONGEST = 1 << 20  # of a tile's side
+
+
+def as_index(value: Any, role: str) -> Index:
+    if not is_number(value) or kind_of(value) is not int:
+        raise Refusal(f"{role} must be an integer, not {described(value)}")
+    return value  # type: ignore[no-any-return]
+
+
+def constant_shape(shape: Any) -> tuple[int, ...]:
+    extents = shape if isinstance(shape, tuple) else (shape,)
+    if not 1 <= len(extents) <= 2 or not all(type(extent) is int and 0 < extent <= _LONGEST for extent in extents):
+        raise Refusal(
+            f"a tile's shape is one or two constants from 1 to {_LONGEST}; use a global, or annotate with tm.Constant"
+        )
+    return extents
+
+
+def modes_of(layout: Layout, element: Element) -> tuple[Mode, ...]:
+    """Each mode may be flat, or nested once."""
+    shapes, strides = (part if isinstance(part, tuple) else (part,) for part in (layout.shape, layout.stride))
+    modes = []
+    for shape, stride in zip(shapes, strides, strict=True):
+        extents, steps = (part if isinstance(part, tuple) else (part,) for part in (shape, stride))
+        if len(extents) > 2 or any(isinstance(extent, tuple) for extent in extents):
+            raise Refusal(f"a mode of {layout} is nested too deeply; kernels take flat modes and pairs")
+        sizes: list[Any] = [*extents, *(step * element.size for step in steps)]
+        if len(extents) == 1:
+            modes.append(Mode(int(sizes[0]), int(sizes[1])))
+        else:
+            group, rest, inner, outer = map(int, sizes)
+            modes.append(Mode(group * rest, outer, None, group, inner))
+    return tuple(modes)
+
+
+def indexed(tensor: Ref, key: Any, require: Require) -> Ref:
+    """Integers drop a mode and slices narrow one, as in NumPy."""
+    keys = [] if key is Ellipsis else list(key) if isinstance(key, tuple) else [key]
+    if len(keys) > len(tensor.modes):
+        raise Refusal(f"{len(keys)} indices are too many for {described(tensor)}")
+    if keys and tensor.is_packed:
+        raise Refusal("a packed tensor cannot be indexed; cut it with tm.local_tile")
+    address, modes = tensor.address, []
+    is_inside: Any = True
+    for mode, item in zip(tensor.modes, keys, strict=False):
+        if isinstance(item, slice):
+            start, stop = _bound(item.start, 0, mode.extent), _bound(item.stop, mode.extent, mode.extent)
+            extent = maximum(stop - start, 0)
+            valid = None if mode.valid is None else minimum(maximum(mode.valid - start, 0), extent)
+            modes.append(Mode(extent, mode.stride, valid))
+        else:
+            start = _from_end(as_index(item, "an index"), mode.extent)
+            require(both(compare(">=", start, 0), compare("<", start, mode.extent)), IndexError, "index out of range")
+            is_inside = is_inside if mode.valid is None else both(is_inside, compare("<", start, mode.valid))
+        address = address + start * mode.stride
+    modes += tensor.modes[len(keys) :]
+    if is_inside is not True:  # a row of an edge tile's padding, or one of its elements
+        modes = modes or [Mode(1, 0)]
+        modes[-1] = replace(modes[-1], valid=choose(is_inside, modes[-1].inside, 0))  # type: ignore[arg-type]
+    return Ref(address, tensor.element, tuple(modes), tensor.root) if keys else replace(tensor, is_tile=False)
+
+
+def _from_end(index: Index, extent: Index) -> Index:
+    return choose(compare("<", index, 0), index + extent, index)  # type: ignore[return-value]
+
+
+def _bound(given: Any, default: Index, extent: Index) -> Index:
+    return (
+        default if given is None else minimum(maximum(_from_end(as_index(given, "a slice's bound"), extent), 0), extent)
+    )
+
+
+def local_tile(tensor: Ref, shape: Sequence[int], coordinate: Sequence[Any], require: Require) -> Ref:
+    if not len(shape) == len(coordinate) == len(tensor.modes):
+        raise Refusal(f"the tile's shape and coordinate need one entry for each dimension of {described(tensor)}")
+    address, modes = tensor.address, []
+    for mode, size, given in zip(tensor.modes, shape, coordinate, strict=True):
+        if size % mode.group:
+            raise Refusal(f"a tile of a packed tensor must hold whole groups of {mode.group}, not {size}")
+        position, count = as_index(given, "a tile's coordinate"), (mode.extent + (size - 1)) // size
+        is_inside = both(compare(">=", position, 0), compare("<", position, count))
+        require(is_inside, IndexError, "the tile lies wholly outside its tensor")
+        address = address + position * (size // mode.group) * mode.stride
+        is_whole = mode.valid is None and isinstance(mode.extent, int) and mode.extent % size == 0
+        valid = None if is_whole else minimum(maximum(mode.inside - position * size, 0), size)
+        modes.append(replace(mode, extent=size, valid=valid))
+    return Ref(address, tensor.element, tuple(modes), tensor.root)
