@@ -48,8 +48,12 @@ from tilemma.atoms import (
 )
 from tilemma.layout import Int, Layout, Underscore, make_coord, make_layout, make_shape, make_stride
 from tilemma.tile import Ops, Tensor, copy, make_tensor, make_tiled_copy, make_tiled_mma, make_tiled_store, mma, store
+from tilemma.tile.arithmetic import TensorAdd, TensorScalMul
+from tilemma.tile.atoms import CopyAtom, MmaAtom, PrefetchAtom, StoreAtom
 from tilemma.tile.tiled import TiledCopy, TiledMma, TiledStore
 
+Shape = Stride = Coord = tuple
+mma_atom_t, store_atom_t, copy_atom_t = MmaAtom, StoreAtom, CopyAtom | PrefetchAtom
 tensor_tiled_mma = mma
 tensor_tiled_store = store
 tensor_tiled_copy = copy
@@ -69,6 +73,7 @@ __all__ = [
     "COPY_16x4_INT8_RM2ZZ",
     "COPY_32x1_F64_RM2CM",
     "COPY_32x4_INT8_RM2ZZ",
+    "Coord",
     "Int",
     "KP36_1x16_F64_TRANS_CM2RM",
     "KP36_1x64_BF16_TRANS_CM2RM",
@@ -102,12 +107,17 @@ __all__ = [
     "STORE_16x64_INT32",
     "STORE_32x16_F64",
     "STORE_32x32_INT32",
+    "Shape",
+    "Stride",
     "Tensor",
+    "TensorAdd",
+    "TensorScalMul",
     "TiledCopy",
     "TiledMma",
     "TiledStore",
     "Underscore",
     "copy",
+    "copy_atom_t",
     "make_coord",
     "make_layout",
     "make_shape",
@@ -117,7 +127,9 @@ __all__ = [
     "make_tiled_mma",
     "make_tiled_store",
     "mma",
+    "mma_atom_t",
     "store",
+    "store_atom_t",
     "tensor_tiled_copy",
     "tensor_tiled_mma",
     "tensor_tiled_store",

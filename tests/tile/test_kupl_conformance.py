@@ -15,6 +15,7 @@ DATA = os.environ.get("TILEMMA_CONFORMANCE_DATA")
 pytestmark = pytest.mark.skipif(not DATA, reason="TILEMMA_CONFORMANCE_DATA is not set")
 CASES = json.loads(Path(DATA, "kupl_public.json").read_text())["cases"] if DATA else []
 MMA_CASES = [case for case in CASES if case["kind"] == "mma"]
+COPY_CASES = [case for case in CASES if case["kind"] == "copy"]
 
 
 @pytest.fixture(scope="module")
@@ -55,3 +56,21 @@ def test_mma_matches_kupl(case, arrays, isa):
         assert np.all(error <= 16 * 2.0**-24 * (size_c + size_a @ size_b))
     else:
         assert buffers["c"].tobytes() == expected["c"].tobytes()
+
+
+def test_every_copy_case_is_found():
+    assert len(COPY_CASES) >= 20
+
+
+@pytest.mark.parametrize("case", COPY_CASES, ids=lambda case: case["name"])
+def test_copy_matches_kupl(case, arrays, isa):
+    operands = case["operands"]
+    buffers = {name: arrays[operand["before"]] for name, operand in operands.items()}
+    dst, src = (as_tensor(buffers[name], operands[name]) for name in ("dst", "src"))
+    assert getattr(kupl, case["atom"]) is getattr(kupl, case["atom_kp36"])
+    tiled = kupl.make_tiled_copy(kupl.Ops(getattr(kupl, case["atom"])), case["atom_shape"])
+
+    kupl.tensor_tiled_copy(tiled, dst, src)
+
+    for name, operand in operands.items():
+        assert buffers[name].tobytes() == arrays[operand["after"]].tobytes()

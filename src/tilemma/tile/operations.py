@@ -9,6 +9,7 @@ import numpy as np
 from tilemma.isa.registry import current_isa, forced_isa
 from tilemma.layout.layout import Layout, size
 from tilemma.tile.accumulator import Accumulator, this_thread
+from tilemma.tile.arithmetic import Arithmetic
 from tilemma.tile.calls import Call, nested_strides, product_call, transfer_call
 from tilemma.tile.checks import Key, check_operand, check_tensor, check_writable, remember
 from tilemma.tile.tensor import Tensor
@@ -59,7 +60,7 @@ def mma(tiled_mma: TiledMma, d: Tensor, a: Tensor, b: Tensor, c: Tensor, /) -> N
     accumulator.holds = result
 
 
-def store(tiled_store: TiledStore, d: Tensor, value: Tensor | None = None, /) -> None:
+def store(tiled_store: TiledStore, d: Tensor, value: Arithmetic | None = None, /) -> None:
     """Overwrite `d`, M×N in any layout, with the result of this thread's last `mma`, and empty the accumulator.
 
     Given a `value`, such as an explicit accumulator, write that instead and change nothing else.
@@ -93,17 +94,22 @@ def _mma_into(d: Accumulator, tiled: TiledMma, prepared: _PreparedMma, a: Tensor
         d._start[...] = sums
 
 
-def _store_value(tiled: TiledStore, d: Tensor, value: Tensor) -> None:
+def _store_value(tiled: TiledStore, d: Tensor, value: Arithmetic) -> None:
     try:
         write = _prepared_stores.get((tiled._signature, d._signature, forced_isa.get()))
     except AttributeError:
         write = None
-    is_direct = type(value) is Accumulator and write is not None and (value.shape, value.dtype) == (d.shape, d.dtype)
-    if write and is_direct and not np.may_share_memory(value._memory, d._memory):
+    if (
+        write
+        and type(value) is Accumulator
+        and (value.shape, value.dtype) == (d.shape, d.dtype)
+        and not np.may_share_memory(value._memory, d._memory)
+    ):
         write(value._start, d._start)
         return
     _check_tiled_store(tiled)
-    check_tensor("value", value)
+    if not isinstance(value, Arithmetic):
+        raise TypeError(f"value must be an accumulator, a tensor or a sum of them, got {type(value).__name__}")
     if (value.shape, value.dtype) != (tiled.shape, *tiled.dtypes):
         raise ValueError(
             f"value is {value.dtype} of shape {value.shape}, but tiled_store is {tiled._signature}, which writes "

@@ -81,8 +81,8 @@ def packing_routine(isa: InstructionSet, size: int, width: int, group: int, dens
     unit, bits = isa.unit, ELEMENTS[f"uint{8 * size}"]
     function, fields, (target_base, source_base) = _begin(unit, "packing", PACKING, 2)
     panels = Axis(fields["panel"], width, group * size), Axis(width * group * size, group, size)
-    strides = (Axis(size if axis == dense_axis else fields[axis]) for axis in ("outer", "k"))
-    target, source = View(unit, target_base, bits, *panels), View(unit, source_base, bits, *strides)
+    outer, k = (Axis(size if axis == dense_axis else fields[axis]) for axis in ("outer", "k"))
+    target, source = View(unit, target_base, bits, *panels), View(unit, source_base, bits, outer, k)
     emit_copy(target, source, fields["extent"] // width * width, fields["depth"] // group * group)
     return _finish(function, unit, PACKING, declines=_overlap)
 

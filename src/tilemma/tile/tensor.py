@@ -8,13 +8,14 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from tilemma.layout.layout import Immutable, Layout, extents, overlaps_itself, reach
+from tilemma.layout.layout import Layout, extents, overlaps_itself, reach
 from tilemma.layout.slicing import Mode, joined, select
 from tilemma.layout.tuples import Underscore, leaves, modes
+from tilemma.tile.arithmetic import Arithmetic, Expression
 from tilemma.tile.pointer import Pointer, checked_array, is_numeric, own_layout
 
 
-class Tensor(Immutable):
+class Tensor(Arithmetic):
     """A view of a buffer through a `layout`. See `make_tensor`.
 
     `shape` is the size of each top-level mode. `t[...]` takes integers, slices and `...` as NumPy does, and nested
@@ -65,14 +66,34 @@ class Tensor(Immutable):
         return self._read(self._full_coord(key))
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        target = self._view(*select(self._full_coord(key), self.layout.shape, self.layout.stride))
+        target = (
+            self
+            if key is Ellipsis
+            else self._view(*select(self._full_coord(key), self.layout.shape, self.layout.stride))
+        )
         if not self._memory.flags.writeable:
             raise ValueError("tensor is read-only; make it from a writable buffer to assign to it")
         if overlaps_itself(target.layout):
             raise ValueError(f"tensor's layout {target.layout} overlaps itself; assign to elements that are distinct")
+        is_flat = not any(isinstance(mode, tuple) for mode in modes(target.layout.shape))
+        if isinstance(value, Expression) and is_flat and (value.shape, value.dtype) == (target.shape, self.dtype):
+            value._write(np.asarray(target))
+            return
         source = checked_value(value, self.dtype, target.shape)
         destination = target._by_leaf()
         destination[...] = source.reshape(destination.shape)
+
+    def __iadd__(self, other: Any) -> Self:  # type: ignore[override]
+        self[...] = self + other
+        return self
+
+    def __isub__(self, other: Any) -> Self:  # type: ignore[override]
+        self[...] = self - other
+        return self
+
+    def __imul__(self, other: Any) -> Self:  # type: ignore[override]
+        self[...] = self * other
+        return self
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         """Return the logical array: a view where strides can describe it, else a copy."""
