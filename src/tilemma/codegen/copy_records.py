@@ -5,7 +5,7 @@ Packed operands of a block-scaled product count k in whole stored groups, paddin
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -15,6 +15,7 @@ from tilemma.codegen.copy import copy_lanes, emit_copy
 from tilemma.codegen.records import RecordView
 from tilemma.codegen.view import View
 from tilemma.formats.elements import FLOAT32, INT32, Element
+from tilemma.formats.records import WORD
 from tilemma.ir import F32, I32, U32, Index, Type, Value, Variable, maximum, minimum, select
 from tilemma.isa.base import register_type
 
@@ -62,23 +63,48 @@ def emit_interleave(target: RecordView, source: RecordView, extent: Value, recor
             emit_copy(to.field_view(part), of.field_view(part), minimum(extent - outer, panel), words)
 
 
+def emit_expand(target: RecordView, source: RecordView, extent: Value, groups: Value, padded_depth: Value) -> None:
+    """Write whole groups as `Scheme.expanded` has them."""
+    function, lanes, chunk, scheme = extent.function, source.unit.nbytes // WORD, source.period, target.scheme
+
+    def vectors(outer: Value, columns: RecordView) -> None:
+        with function.loop(0, groups) as group:
+            to, of = target.moved(outer).at_block(group, 0), columns.at_block(group, 0)
+            to.field_view(scheme.scale.number.field).base.store(of.scale(0, lanes))
+            if scheme.offset:
+                to.field_view(scheme.offset.number.field).base.store(of.offset(0, lanes))
+            with function.loop(0, padded_depth // chunk) as index:
+                here, words = (
+                    of.advanced(index, chunk),
+                    to.field_view(scheme.codes[0].field).advanced(index, chunk // WORD),
+                )
+                for k in range(0, chunk, WORD):
+                    words.address(0, k // WORD).store(here.four_codes(0, lanes, k))
+
+    _each_vector(source, extent, lanes, vectors)
+
+
+def _each_vector(source: RecordView, extent: Value, lanes: int, body: Callable[[Value, RecordView], None]) -> None:
+    function, whole = extent.function, extent if source.panel > 1 else extent // lanes * lanes
+    with function.loop(0, whole, lanes) as outer:
+        body(outer, source.moved(outer))
+    if source.panel == 1:
+        with function.when(whole < extent):
+            body(whole, source.bounded(extent).moved(whole))
+
+
 def emit_decode(target: View, source: RecordView, extent: Value, groups: Value, padded_depth: Value) -> None:
     """Write the values of whole groups into dense panels."""
     function, lanes, chunk = extent.function, copy_lanes(target), source.period
 
-    def vectors(to: View, of: RecordView) -> None:
+    def vectors(outer: Value, of: RecordView) -> None:
         with function.loop(0, groups) as group, function.loop(0, padded_depth // chunk) as index:
             here = of.at_block(group, 0).advanced(index, chunk)
-            there = to.moved(k=group * padded_depth + index * chunk)
+            there = target.moved(outer, group * padded_depth + index * chunk)
             for k in range(chunk):
                 there.write(0, k, here.block(0, lanes, k, 1, target.element), target.element)
 
-    whole = extent if source.panel > 1 else extent // lanes * lanes
-    with function.loop(0, whole, lanes) as outer:
-        vectors(target.moved(outer), source.moved(outer))
-    if source.panel == 1:
-        with function.when(whole < extent):
-            vectors(target.moved(whole), source.bounded(extent).moved(whole))
+    _each_vector(source, extent, lanes, vectors)
 
 
 def emit_padded_rows(target: GroupedView, source: View, rows: Value, groups: Groups) -> None:

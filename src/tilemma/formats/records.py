@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tilemma.formats.elements import Element
+from tilemma.formats.elements import FLOAT32, Element
 
 WORD = 4
 PANEL = 16  # columns in a packed panel, on every CPU
@@ -89,6 +89,14 @@ class Scheme(NamedTuple):
     def is_symmetric(self) -> bool:
         """Whether a value is an integer known from its code alone, or a table's entry, times its scale."""
         return self.offset is None and isinstance(self.zero, int)
+
+    @property
+    def expanded(self) -> Scheme:
+        """The same integers with nothing left to decode: a byte for each code, and a float32 scale and offset."""
+        offset = None if self.is_symmetric else Factor(Number(4, FLOAT32))
+        codes = Plane(Field(8 if offset else 4, 0), 8, inner=bit_offsets((self.chunk, 8)))
+        zero = self.zero if isinstance(self.zero, int) else 0
+        return Scheme((codes,), self.element, Factor(Number(0, FLOAT32)), zero, offset, repeats=self.repeats)
 
     @property
     def fields(self) -> list[Field]:

@@ -8,6 +8,7 @@ from tilemma.codegen.copy_records import (
     GroupedView,
     Groups,
     emit_decode,
+    emit_expand,
     emit_interleave,
     emit_padded_rows,
     emit_quantized_rows,
@@ -48,7 +49,9 @@ def emit_a_packer(
 
 def emit_b_packer(target: View | RecordView, source: RecordView, call: Fields, columns: Value, depth: Value) -> None:
     groups = depth // call["padded_depth"]
-    if isinstance(target, RecordView):
+    if isinstance(target, RecordView) and target.scheme != source.scheme:
+        emit_expand(target, source, columns, groups, call["padded_depth"])
+    elif isinstance(target, RecordView):
         emit_interleave(target, source, columns, groups // source.scheme.groups)
     else:
         emit_decode(target, source, columns, groups, call["padded_depth"])

@@ -16,6 +16,7 @@ _DECODED_DEPTH = 512
 _LONG_DEPTH = 8192  # sums stay in registers, so K is blocked only to bound the packed operands
 _DECODING_ROWS = 12  # up to here, decoding floats in registers for every strip beats decoding a block first
 _GATHERING_ROWS = 12  # and up to here, reading B's columns where they lie beats interleaving them
+_MANY_ROWS = 96  # from here, splitting nibbles once for a block beats splitting them for every strip
 
 
 def choose_scaled(problem: Problem, records: Records, isa: InstructionSet, caches: Caches) -> Method:
@@ -43,12 +44,16 @@ def _in_registers(
     a = Storage(step.a, "grouped" if has_header else "padded", tile.rows, step.stored_group)
     pack_a = Packer(isa.unit, "a", storage_of(problem.a), a, stored_zero(scheme, step))
     pack_b = None
-    if b.panel == 1 and (problem.rows > _GATHERING_ROWS or step.is_matrix_unit):
+    is_intricate = len(scheme.codes) > 1 or scheme.scale.planes
+    has_many_rows = problem.rows > (_GATHERING_ROWS if is_intricate else _MANY_ROWS)
+    if has_many_rows and scheme.codes[0].bits < 8 and not step.sums.is_float:
+        pack_b = Packer(isa.unit, "b", b, Storage(b.element, "expanded", PANEL, scheme=scheme.expanded))
+    elif b.panel == 1 and (problem.rows > _GATHERING_ROWS or step.is_matrix_unit):
         pack_b = Packer(isa.unit, "b", b, b._replace(panel=PANEL))
     schedule = Schedule(step, tile)
     kernel = Kernel(schedule, a, pack_b.target if pack_b else b, b_in_scratch=bool(pack_b))
     depth = _depth(problem, records, _LONG_DEPTH)
-    column_bytes = records.column_bytes(depth // records.padded_depth * records.depth)
+    column_bytes = kernel.b.line_bytes(depth, records)
     most_columns = caches.l2 // 2 // column_bytes * (1 if problem.rows > tile.rows else 4)
     return Method(name, kernel, pack_a, pack_b, depth, most_columns, STRIP_TILES * tile.rows)
 
@@ -78,4 +83,4 @@ def _tile(problem: Problem, records: Records, step: Step) -> Tile:
         return Tile(1, (2 if is_laborious else 4) * step.lanes)
     if step.lanes == PANEL:
         return Tile(4, 3 * step.lanes)
-    return Tile(6 if step.unit.registers > 16 else 4, 2 * step.lanes)
+    return Tile(6 if step.unit.registers > 16 else 5 if problem.rows > _MANY_ROWS else 4, 2 * step.lanes)

@@ -22,11 +22,12 @@ class Storage(NamedTuple):
 
     Packers make these orders, all padded with zeros: "rows", plain rows along k; "panels", of `panel` outer positions
     side by side with `group` k at each; "padded", panels whose k count B's padded groups; and "grouped", those with a
-    header before each group. "records" are block-scaled, in panels if `panel` is more than 1.
+    header before each group. "records" are block-scaled, in panels if `panel` is more than 1, and
+    "expanded" are records that a packer has decoded to whole bytes.
     """
 
     element: Element
-    order: Order | Literal["rows", "panels", "padded", "grouped", "records"]
+    order: Order | Literal["rows", "panels", "padded", "grouped", "records", "expanded"]
     panel: int = 1
     group: int = 1
     pitch: int = 0  # bytes from row to row
@@ -39,6 +40,8 @@ class Storage(NamedTuple):
     def line_bytes(self, depth: int, records: Records | None) -> int:
         """The bytes of one packed row or column. `records` are those of the product's B."""
         groups = ceil_div(depth, records.padded_depth) if records else 0
+        if records and self.scheme and self.order == "expanded":
+            return groups * (self.scheme.codes[0].field.offset + records.padded_depth)
         if records and self.scheme:
             return ceil_div(groups, self.scheme.groups) * records.nbytes
         return round_up(depth, self.group) * self.element.size + groups * HEADER_BYTES * (self.order == "grouped")
@@ -59,8 +62,12 @@ class Storage(NamedTuple):
         if self.scheme is None:
             return self.view(unit, base, call, name)
         operand = name.removeprefix("packed_")
-        sizes = call[f"{name}_outer"], call[f"{operand}_record_bytes"]
-        return RecordView(unit, base, self.scheme, self.panel, *sizes, call.place(f"{operand}_table0"))
+        nbytes = call[f"{operand}_record_bytes"]
+        if self.order == "expanded":
+            nbytes = call["padded_depth"] + self.scheme.codes[0].field.offset
+        return RecordView(
+            unit, base, self.scheme, self.panel, call[f"{name}_outer"], nbytes, call.place(f"{operand}_table0")
+        )
 
 
 def storage_of(matrix: Matrix) -> Storage:
