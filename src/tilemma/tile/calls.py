@@ -90,9 +90,8 @@ def packing_call(
 def _fills_steps(isa: InstructionSet, atom: MmaAtom) -> bool:
     """Whether the step reads nothing beyond the atom. Another set's `best_atom` may be too narrow or too low."""
     step, (rows, columns, _) = atom_step(isa, atom), atom.shape
-    height = step.tile_within(rows, columns).rows
-    heights = step.heights(step.tile.rows)
-    return columns % step.lanes == 0 and height in heights and rows % height in (0, *heights)
+    tile, heights = step.tile_within(rows, columns), step.heights(rows)
+    return columns % step.lanes == tile.columns % step.lanes == 0 and rows in heights and tile.rows in heights
 
 
 def _byte_strides(layout: Layout, element: Element, first: int, second: int) -> list[int]:
