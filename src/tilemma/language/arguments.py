@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -60,6 +60,8 @@ def classify(name: str, value: Any, *, is_constant: bool) -> tuple[Kind, Any]:
         raise TypeError(f"{name}: {refusal}") from None
     if type(known) in (int, float) and not is_constant:
         return Kind("int" if type(known) is int else "float"), known
+    if not isinstance(known, Hashable):
+        raise TypeError(f"{name} is a {type(known).__name__}, which has no hash; pass a tuple or a frozen dataclass")
     return Kind("constant", value=(repr(known), known)), value  # the text tells 1 from 1.0 and True
 
 

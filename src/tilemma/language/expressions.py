@@ -18,6 +18,7 @@ from tilemma.language.machine import Machine
 from tilemma.language.operations import Method, Operations
 from tilemma.language.source import KernelError, Refusal, Source
 from tilemma.language.values import Expression, Ref, described, is_number
+from tilemma.runtime.threads import get_num_threads
 
 Guard = tuple[Callable[[], Any], Any]  # how to read something outside the kernel again, and what it was
 
@@ -107,6 +108,10 @@ class Evaluator:
             yield
         except Refusal as refusal:
             raise KernelError(f"{refusal}\n  {self.source.where(node)}") from None
+        except (TypeError, ValueError, ArithmeticError, LookupError) as error:
+            if isinstance(error, KernelError) or not self.machine.is_compiling:
+                raise
+            raise KernelError(f"{error}\n  {self.source.where(node)}") from error
         finally:
             self.machine.where = outer
 
@@ -173,6 +178,8 @@ class Evaluator:
             return self.machine.read_number(view) if is_element else view
         if not _is_known((key.start, key.stop) if isinstance(key, slice) else key) or isinstance(owner, Value):
             raise Refusal(f"{described(owner)} cannot be indexed with {described(key)}; pass an array as an argument")
+        if not (isinstance(owner, tuple | str) or _is_trusted(owner)):
+            raise Refusal(f"a {type(owner).__name__} could change after compiling; use a tuple")
         return _now(lambda: owner[key])
 
     def _binop(self, node: ast.BinOp) -> Any:
@@ -195,14 +202,20 @@ class Evaluator:
 
     def _compare(self, node: ast.Compare) -> Any:
         values = [self.evaluate(item) for item in (node.left, *node.comparators)]
-        results = []
-        for operator, a, b in zip(node.ops, values, values[1:], strict=False):
-            is_arithmetic = all(is_number(x) or isinstance(x, Ref | Expression) for x in (a, b))
-            test = _CONSTANT_TESTS.get(type(operator))
-            results.append(test(a, b) if test and not is_arithmetic else self.binary(operator, a, b))
+        results = [self._compared(*each) for each in zip(node.ops, values, values[1:], strict=False)]
         for result in results[1:]:
             results[0] = self.operations.binary("&", results[0], result)
         return results[0]
+
+    def _compared(self, operator: ast.cmpop, a: Any, b: Any) -> Any:
+        if isinstance(operator, ast.Eq | ast.NotEq) and isinstance(a, tuple) and isinstance(b, tuple):
+            equal: Any = len(a) == len(b)
+            for x, y in zip(a, b, strict=False):
+                equal = numbers.both(equal, self.operations.number(self._compared(ast.Eq(), x, y)))
+            return numbers.compare("==", equal, isinstance(operator, ast.Eq))
+        is_arithmetic = all(is_number(x) or isinstance(x, Ref | Expression) for x in (a, b))
+        test = _CONSTANT_TESTS.get(type(operator))
+        return test(a, b) if test and not is_arithmetic else self.binary(operator, a, b)
 
     def _boolop(self, node: ast.BoolOp) -> Any:
         """Always a bool, since the two sides may differ in type."""
@@ -254,6 +267,8 @@ class Evaluator:
         name = getattr(callee, "__name__", described(callee))
         if name in ("range", "parallel"):
             raise Refusal(f"{name}(...) can only be what a `for` loops over")
+        if callee is get_num_threads:
+            return self.watched(callee, name, get_num_threads)
         if not (callable(callee) and _is_trusted(callee) and _is_known((*arguments, *keywords.values()))):
             raise Refusal(f"{name} cannot be called here; kernels call tm's tile functions and plain Python helpers")
         return _now(lambda: callee(*arguments, **keywords))

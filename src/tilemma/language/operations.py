@@ -19,7 +19,8 @@ from tilemma.language.source import Refusal
 from tilemma.language.values import BOOLEAN, Expression, Ref, described, is_number, tile_shape, working
 from tilemma.layout.layout import Layout, cosize, overlaps_itself
 from tilemma.layout.tuples import leaves
-from tilemma.tile.tiled import TiledMma, TiledStore
+from tilemma.tile.atoms import PrefetchAtom
+from tilemma.tile.tiled import TiledCopy, TiledMma, TiledStore
 
 _REDUCTIONS = {"sum": "+", "max": "maximum", "min": "minimum"}
 
@@ -51,6 +52,7 @@ class Operations:
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
         self.hidden: tuple[Ref, TiledMma] | None = None  # KUPL's accumulator
+        self.hidden_products = 0  # how many have been left there
         own = ("ceil_div", "zeros", "full", "arange", "scratch", "exp", "sqrt", "maximum", "minimum", "where", "take")
         self.functions: dict[Any, Callable[..., Any]] = {
             **{getattr(names, name): getattr(self, name) for name in own},
@@ -205,7 +207,7 @@ class Operations:
             self.machine.written.add(d.root)
         else:
             d = self.machine.new_tile((m, n), zeros.element)
-            self.hidden = d, tiled_mma
+            self.hidden, self.hidden_products = (d, tiled_mma), self.hidden_products + 1
         if c is not d:
             self.machine.assign(d, c)
         self.machine.multiply(atom, d, a, b)
@@ -229,10 +231,18 @@ class Operations:
         self.machine.assign(d, value)
 
     def copy(self, tiled_copy: Any, d: Any, source: Any = None, /) -> None:
-        if not hasattr(tiled_copy, "dtypes") or isinstance(tiled_copy, TiledMma | TiledStore):
+        if not isinstance(tiled_copy, TiledCopy):
             raise Refusal(f"tiled_copy must come from tm.make_tiled_copy, not {described(tiled_copy)}")
-        if source is not None:  # with one tensor it is a prefetch, which changes no value
-            self.machine.assign(_tensor(d, "the destination"), source)
+        atom, d = tiled_copy.atom, _tensor(d, "dst")
+        if isinstance(atom, PrefetchAtom) != (source is None):
+            raise Refusal("a copy atom takes dst and src, and a prefetch atom one tensor")
+        if isinstance(atom, PrefetchAtom):  # it changes no value
+            return
+        element, shape = atom._element, tiled_copy.shape
+        for name, given in (("dst", d), ("src", source)):
+            if not isinstance(given, Ref | Expression) or (given.element.native, tile_shape(given)) != (element, shape):
+                raise Refusal(f"{name} is {described(given)}, but {tiled_copy._signature} needs {element} {shape}")
+        self.machine.assign(d, source)
 
     def abs_(self, x: Any, /) -> Any:
         if not is_number(x):
@@ -240,6 +250,8 @@ class Operations:
         return abs(x) if numbers.kind_of(x) is float else numbers.extreme(">", self.binary("-", 0, x), x)
 
     def len_(self, x: Any, /) -> Any:
+        if not isinstance(x, Ref | Expression | tuple | str):
+            raise Refusal(f"len takes a tensor or a tuple, not {described(x)}")
         return x.shape[0] if isinstance(x, Ref | Expression) else len(x)
 
     def min_(self, first: Any, second: Any, /, *rest: Any) -> Any:

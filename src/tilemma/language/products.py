@@ -38,7 +38,8 @@ def _takes_whole_vectors(target: View, outer: Mode) -> bool:
     is_whole_width = (
         target.outer.group > 1 or outer.extent * target.stored_group * target.element.size % target.unit.nbytes == 0
     )
-    return target.is_dense(target.stored_group) and is_whole_width and target.k.group == target.stored_group
+    group = target.stored_group
+    return target.is_dense(group) and is_whole_width and target.k.group == group and group.bit_count() == 1
 
 
 def _each_element(machine: Native, target: Ref, source: Ref | None) -> None:
@@ -146,7 +147,7 @@ def _readable(machine: Native, operand: Ref, is_ready: bool, packing: _Packing, 
     if operand.is_packed or whole is not True:
         # An edge's zeros are values, which a step with a zero point stores as something else.
         spare = machine.new_tile(tile_shape(operand), operand.element.native)
-    to = view_of(function, unit, packed)
+    to = view_of(function, unit, packed, repeats=False)
 
     def pack(is_edge: bool) -> None:
         source = operand

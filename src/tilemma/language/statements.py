@@ -10,6 +10,7 @@ import ast
 import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -63,6 +64,8 @@ class FrontEnd(Evaluator):
             bound = inspect.signature(function, follow_wrapped=False).bind(*arguments, **keywords)
         except TypeError as error:
             raise Refusal(f"{function.__name__}: {error}") from None
+        for part in ("__code__", "__defaults__", "__kwdefaults__"):  # reloading a module in place changes these
+            self.watched(function, part, partial(getattr, function, part))
         given = {name: self.operations.stored(value) for name, value in bound.arguments.items()}
         bound.apply_defaults()
         values = {name: given[name] if name in given else constant(value) for name, value in bound.arguments.items()}
@@ -149,6 +152,9 @@ class FrontEnd(Evaluator):
                 f"{name} was {was} and cannot become {described(value)} in a loop or `if`; "
                 "only numbers and tiles can change there, and they keep their type and shape"
             )
+        if not is_number(value):
+            # Interpreted, a name outlives the `if` that made it. Made anew here, it must go with this block's memory.
+            self._carried.discard(name)
         self.names[name] = self.machine.evaluated(value) if _is_tile(value) else value
         if _is_tile(value):
             self._owned[name] = self.names[name].root
@@ -178,10 +184,12 @@ class FrontEnd(Evaluator):
         outer, carried, first_arm, hidden = dict(self.names), self._carried, self._first_arm, self.operations.hidden
         self._carried, self._first_arm, self.operations.hidden = set(outer), {}, None
         made: dict[str, Any] = {}
+        products = self.operations.hidden_products
         self._depth += 1
         yield made
         self._depth -= 1
-        made.update({name: self.names.pop(name) for name in list(self.names) if name not in outer})
+        made.update({name: self.names.pop(name) for name in list(self.names) if name not in self._carried})
+        hidden = hidden if products == self.operations.hidden_products else None
         self._carried, self._first_arm, self.operations.hidden = carried, first_arm, hidden
 
     def _run_if(self, node: ast.If) -> None:
@@ -220,7 +228,7 @@ class FrontEnd(Evaluator):
             raise Refusal("a `for` loop runs over range(...) or tm.parallel(...), and has no `else`")
         bounds = [views.as_index(self.evaluate(argument), "a loop's bound") for argument in call.args]
         for name in assigned_names([ast.Expr(node.target)]):
-            if name in self._carried:
+            if name in self._carried and self.machine.is_compiling:
                 raise Refusal(f"{name} is in use outside this loop; give the loop's variable another name")
             self.names.pop(name, None)
         if callee is range:
@@ -244,7 +252,7 @@ class FrontEnd(Evaluator):
     def _parallel(self, node: ast.For, extents: list[Index]) -> None:
         if self._shared is not None or not extents:
             raise Refusal("tm.parallel takes one or more extents and cannot be nested; use range for the inner loop")
-        for name in assigned_names(node.body):
+        for name in assigned_names(node.body) if self.machine.is_compiling else ():
             if name in self.names and not (isinstance(self.names[name], Ref) and not self.names[name].is_tile):
                 raise Refusal(f"iterations run at once, so they cannot assign {name} from outside; write to a tensor")
         tasks: Any = 1

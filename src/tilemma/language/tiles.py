@@ -15,6 +15,8 @@ def term_of(value: Any) -> Term:
     if isinstance(value, Ref):
         if value.is_packed:
             raise Refusal("a packed tensor only serves tm.copy, tm.mma and tm.local_tile; compute on a plain tile")
+        if 0 in tile_shape(value):
+            raise Refusal(f"{described(value)} is empty; a tile has at least one element")
         return value.as_matrix()
     if isinstance(value, Expression) or is_number(value):
         return value  # type: ignore[no-any-return]
@@ -65,7 +67,7 @@ def cast(value: Any, element: Element, shape: tuple[int, int] | None = None) -> 
 
 def fitted(value: Any, target: Ref) -> Term:
     """A value as it is stored in `target`."""
-    term, shape = term_of(value), tile_shape(target)
+    term, shape = term_of(value), tile_shape(target if target.is_packed else term_of(target))
     if broadcast(term, target) != shape:
         raise Refusal(f"{described(term)} does not fit {described(target)}")
     if _promoted(term).is_float and not target.element.is_float:

@@ -18,11 +18,12 @@ from tilemma.language import numbers
 from tilemma.language.values import BOOLEAN, Expression, Mode, Number, Ref, Term, tensors_in, tile_shape, working
 
 
-def view_of(function: Function, unit: VectorUnit, tensor: Ref, *, bounded: bool = False) -> View:
-    """Addressed (column, row)."""
+def view_of(function: Function, unit: VectorUnit, tensor: Ref, *, bounded: bool = False, repeats: bool = True) -> View:
+    """Addressed (column, row). With `repeats`, a mode of extent 1 is broadcast."""
 
     def axis(mode: Mode) -> Axis:
-        return Axis(0 if is_one(mode.extent) else mode.stride, mode.group, mode.inner, mode.valid if bounded else None)
+        stride = 0 if repeats and is_one(mode.extent) else mode.stride
+        return Axis(stride, mode.group, mode.inner, mode.valid if bounded else None)
 
     rows, columns = tensor.modes
     return View(unit, function.index(tensor.address).cast(PTR), tensor.element, axis(columns), axis(rows))
