@@ -49,6 +49,7 @@ def program(tmp_path, text):
         ("if n: y = 1; for i in range(2):;     for y in range(3): o += 1", 6),
         ("if n: y = t[:2] + 1; for i in range(3):;     y = t + i;     z = t * 0;     o += y + z", 3 * X + 3),
         ("s = 1; for i in range(n):;     s *= 3;     for j in tm.parallel(5): o[j] += s", 12),
+        ("s = t + 0; for i in range(n):;     row = s[0];     s = s + row; o[...] = s", X + 3 * X[0]),
         ("s = t + 0; for i in range(4):;     if i % 2: s = plus(s, by=i);     else: s = s * 2; o[...] = s", 4 * X + 5),
     ],
 )
@@ -72,6 +73,8 @@ PRODUCT = "tm.mma(MMA, c, c, c[:16], c)"
         ("y = t[2:2].sum(axis=0)", "empty"),
         ("y = t[:, 2:2] + 1", "empty"),
         ("o[:, 3:1] = 1", "empty"),
+        ("s = t + 0; row = s[0]; s = s * 2; o[0] = row", "keep a copy"),
+        ("s = t + 0; pair = (s, 1); for i in range(n): s = s + pair[0]", "keep a copy"),
         ("tm.copy(COPY, o, t)", r"needs float64 \(32, 16\)"),
         ("tm.copy(COPY, o)", "dst and src"),
         (f"c = tm.local_tile(x, (32, 16), (0, 0)); {PRODUCT}; if n: {PRODUCT}; tm.store(STORE, c)", "same block"),

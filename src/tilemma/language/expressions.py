@@ -96,6 +96,7 @@ class Evaluator:
     def __init__(self, machine: Machine, source: Source) -> None:
         self.machine, self.source, self.operations = machine, source, Operations(machine)
         self.names: dict[str, Any] = {}
+        self.outdated: dict[int, Any] = {}  # by id, the views of tiles that rebinding has overwritten
         self.guards: dict[tuple[int, str], Guard] = {}
 
     def call_helper(self, function: FunctionType, arguments: list[Any], keywords: dict[str, Any]) -> Any:
@@ -148,6 +149,8 @@ class Evaluator:
         name, function = node.id, self.source.function
         if name in self.names:
             value = self.names[name]
+            if id(value) in self.outdated:
+                raise Refusal(f"{name} views a tile that is assigned anew; keep a copy instead, as in `t[0] + 0`")
             return value.value if isinstance(value, Variable) else value
         if name in function.__code__.co_varnames:
             raise Refusal(f"{name} has no value here; assign it before the loop or `if` that sets it")

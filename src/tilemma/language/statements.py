@@ -34,6 +34,19 @@ def _is_tile(value: Any) -> bool:
     return isinstance(value, Expression) or (isinstance(value, Ref) and value.is_tile)
 
 
+def _views(value: Any, root: int | str) -> bool:
+    if type(value) is tuple:
+        return any(_views(item, root) for item in value)
+    return isinstance(value, Ref) and value.root == root
+
+
+def _rebound_names(statements: Sequence[ast.stmt]) -> list[str]:
+    """The names assigned other than in place."""
+    nodes = [node for statement in statements for node in ast.walk(statement)]
+    in_place = {node.target for node in nodes if isinstance(node, ast.AugAssign)}
+    return [x.id for x in nodes if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store) and x not in in_place]
+
+
 class FrontEnd(Evaluator):
     def __init__(self, machine: Machine, source: Source) -> None:
         super().__init__(machine, source)
@@ -141,6 +154,7 @@ class FrontEnd(Evaluator):
             if (value.element.native, tile_shape(value)) == (old.element, old.shape):
                 self.machine.assign(old, value)
                 self.names[name] = old
+                self._outdate_views(name)
                 return
         elif isinstance(old, Variable) and is_number(value) and numbers.kind_of(value) is numbers.kind_of(old.value):
             old.value = numbers.as_value(old.value.function, value)
@@ -159,6 +173,12 @@ class FrontEnd(Evaluator):
         if _is_tile(value):
             self._owned[name] = self.names[name].root
 
+    def _outdate_views(self, name: str) -> None:
+        """Rebinding reuses a tile's memory, so a view of it would show the new values where NumPy's keeps the old."""
+        tile = self.names.get(name)
+        if self.machine.is_compiling and isinstance(tile, Ref) and tile.is_tile:
+            self.outdated |= {id(x): x for x in self.names.values() if x is not tile and _views(x, tile.root)}
+
     def _give_storage(self, assigned: Sequence[str]) -> None:
         """Let these names change at run time."""
         for name in filter(self.names.__contains__, assigned):
@@ -168,15 +188,11 @@ class FrontEnd(Evaluator):
 
     def _take_ownership(self, statements: Sequence[ast.stmt]) -> None:
         """A helper's tile parameter that is about to be rebound gets a copy, and the caller's tile stays as it is."""
-        in_place = {
-            id(node.target) for each in statements for node in ast.walk(each) if isinstance(node, ast.AugAssign)
-        }
-        for node in (node for each in statements for node in ast.walk(each) if id(node) not in in_place):
-            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-                value = self.names.get(node.id)
-                if _is_tile(value) and self._owned.get(node.id) != value.root:  # type: ignore[union-attr]
-                    self.names[node.id] = self.machine.evaluated(value)  # type: ignore[arg-type]
-                    self._owned[node.id] = self.names[node.id].root
+        for name in _rebound_names(statements):
+            value = self.names.get(name)
+            if isinstance(value, Ref) and value.is_tile and self._owned.get(name) != value.root:
+                self.names[name] = self.machine.evaluated(value)
+                self._owned[name] = self.names[name].root
 
     @contextmanager
     def _block(self) -> Iterator[dict[str, Any]]:
@@ -241,6 +257,8 @@ class FrontEnd(Evaluator):
         if not 1 <= len(bounds) <= 3 or not isinstance(step, int) or step == 0:
             raise Refusal("range takes a stop, or a start and a stop, and perhaps a constant step other than 0")
         self._take_ownership(node.body)
+        for name in _rebound_names(node.body):
+            self._outdate_views(name)
         self._give_storage(assigned_names(node.body))
         self.machine.loop(start, stop, step, lambda position: self._iteration(node, position))
 
