@@ -57,6 +57,14 @@ def test_atoms_keep_every_za_tile_busy(name, streaming_bytes):
     assert atom.shape[0] % rows == atom.shape[1] % columns == 0
 
 
+def test_a_tile_of_any_size_is_whole_za_tiles():
+    for step in sme_for(64, has_float64=True).steps[3:5]:
+        for shape in np.ndindex(70, 70):
+            rows, columns = step.tile_within(shape[0] + 1, shape[1] + 1)
+            assert rows % step.lanes == columns % step.lanes == 0
+            assert 0 < rows * columns <= step.sums.size * step.lanes**2
+
+
 @pytest.fixture
 def product():
     """An SME product, already compiled."""

@@ -120,9 +120,10 @@ class OuterProduct(Step):
 
     def tile_within(self, rows: int, columns: int) -> Tile:
         """Every ZA tile stays busy, in as square a grid as fits."""
-        area = self.tile.rows * self.tile.columns
-        height = min(rows, max(self.tile.rows, area // columns))
-        return Tile(height, min(columns, area // height))
+        lanes, count = self.lanes, self.sums.size
+        down, across = -(-rows // lanes), -(-columns // lanes)
+        down = min(down, max(2, count // across))
+        return Tile(down * lanes, min(across, count // down) * lanes)
 
     def accumulator(self, function: Function, tile: Tile, valid_rows: Index) -> Accumulator:
         return _ZaTiles(function, self, tile, valid_rows)

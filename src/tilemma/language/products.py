@@ -109,7 +109,8 @@ def _has_panels(operand: Ref, group: int, width: int) -> bool:
 
 
 def _a_is_ready(a: Ref, step: Step, height: int) -> bool:
-    if a.element != step.a:
+    # A matrix unit reads whole vectors of rows, which only padded panels are sure to hold.
+    if a.element != step.a or tile_shape(a)[0] % step.heights(step.tile.rows)[0]:
         return False
     if step.a_in_panels or a.is_packed:
         return _has_panels(a, step.group, height)
