@@ -55,11 +55,11 @@ _ACTIVATIONS = {
 }
 
 
-def assert_product(result, a, b, *, alpha=1, beta=0, old=0, bias=0, activation=None):
+def assert_product(result, a, b, *, alpha=1, beta=0, old=0, bias=0, activation=None, slack=0):
     """Check `result` against activation(alpha * (a @ b) + beta * old + bias).
 
     Integers must be exact, wrapping. Floats get the worst-case rounding of K additions in the accumulator, and then
-    half an ulp of a narrower result.
+    half an ulp of a narrower result. `slack` is any further error allowed in `a @ b`.
     """
     result = np.asarray(result)
     wide = np.int64 if is_integer(result.dtype) else np.float64
@@ -73,7 +73,7 @@ def assert_product(result, a, b, *, alpha=1, beta=0, old=0, bias=0, activation=N
         return
     expected = _ACTIVATIONS[activation](expected)
     magnitude = abs(alpha) * (abs(a) @ abs(b)) + abs(beta * old) + abs(bias)
-    tolerance = (a.shape[-1] + 8) * 2.0 ** (-52 if sums_are_double else -23) * magnitude
+    tolerance = (a.shape[-1] + 8) * 2.0 ** (-52 if sums_are_double else -23) * magnitude + abs(alpha) * slack
     limits = ml_dtypes.finfo(result.dtype.type)
     tolerance += (abs(expected) + tolerance) * float(limits.eps) / 2 + float(limits.smallest_subnormal) / 2
     wrong = ~(abs(result.astype(wide) - expected) <= tolerance)
