@@ -1,10 +1,19 @@
+import ntpath
 import os
 import pickle
+import random
+import sys
+import zipfile
 from pathlib import Path
 
+import gguf
 import ml_dtypes
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
+
+import tilemma as tm
+from tilemma.cli.files import read_operand
 
 A = np.arange(-6, 6, dtype=np.float32).reshape(3, 4)
 B = np.arange(20, dtype=np.float32).reshape(4, 5)
@@ -12,7 +21,8 @@ PRODUCT = ("matmul", "a.npy", "b.npy", "-o", "c.npy")
 
 
 @pytest.fixture(autouse=True)
-def operands(tmp_path):
+def operands(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     np.save(tmp_path / "a.npy", A)
     np.save(tmp_path / "b.npy", B)
 
@@ -149,3 +159,120 @@ def test_unwritable_output(refused, output):
 def test_file_names_are_plain_text(tilemma, refused):
     assert "[/bold]:smile:\\n.npy" in refused("matmul", "[/bold]:smile:\n.npy", "b.npy", "-o", "c.npy")
     assert tilemma("matmul", "a.npy", "b.npy", "-o", "[red]c").out.startswith("[red]c: ")
+
+
+def test_a_npy_file_is_mapped():
+    np.save("a.npy", np.asfortranarray(A).astype(">f4"))
+    assert isinstance(read_operand("a.npy", None).base, np.memmap)
+
+
+def write_gguf(path, **tensors):
+    """GGUF keeps a matrix as (N, K), and it is read back as (K, N)."""
+    writer = gguf.GGUFWriter(path, "test")
+    for name, array in tensors.items():
+        kind = gguf.GGMLQuantizationType.Q8_0 if array.dtype == np.uint8 else None
+        writer.add_tensor(name, array if kind else np.ascontiguousarray(array.T), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+WRITERS = {
+    "m.npz": np.savez,
+    "compressed.npz": np.savez_compressed,
+    "m.safetensors": lambda path, **tensors: save_file(tensors, path),
+    "m.gguf": write_gguf,
+}
+each_container = pytest.mark.parametrize("file", WRITERS)
+
+
+@each_container
+def test_named_tensors(tilemma, file):
+    WRITERS[file](file, **{"x": A, "dense/kernel:0": B, "fc.bias": B[1]})
+    done = tilemma("matmul", f"{file}:x", f"{file}:dense/kernel:0", "--bias", f"{file}:fc.bias", "-o", "c.npy")
+    assert (done.status, done.err) == (0, "")
+    np.testing.assert_array_equal(np.load("c.npy"), A @ B + B[1], strict=True)
+
+
+@each_container
+@pytest.mark.parametrize("name", ["", ":", ":v", ":" + "v" * 300], ids=len)
+def test_a_missing_name_lists_those_there_are(refused, file, name):
+    WRITERS[file](file, **{"[/bold]\x1b[2J": A, "w": B})
+    assert refused("matmul", "a.npy", file + name, "-o", "c.npy").endswith("it holds [/bold]\\x1b[2J, w")
+
+
+def test_transposes(tilemma):
+    stack = np.stack([A, -A])
+    np.save("a.npy", stack.mT)
+    tm.save("m", {"w": B.T.astype(ml_dtypes.bfloat16)})
+    assert tilemma("matmul", "a.npy", "m:w", "--transpose-a", "--transpose-b", "-o", "c.npy").status == 0
+    np.testing.assert_array_equal(np.load("c.npy"), stack @ B, strict=True)
+
+
+def test_a_quantised_checkpoint_is_used_the_right_way_round(tilemma, refused):
+    square = B[:, :4].copy()
+    save_file({"w": square}, "m")
+    assert tilemma("quantize", "m", "-o", "q", "--format", "int8").status == 0
+    assert "add --transpose-b" in refused("matmul", "a.npy", "q:w", "-o", "c.npy")
+    assert "leave out --transpose-a" in refused("matmul", "q:w", "b.npy", "--transpose-a", "-o", "c.npy")
+    assert tilemma("matmul", "a.npy", "q:w", "--transpose-b", "-o", "c.npy").status == 0
+    np.testing.assert_allclose(np.load("c.npy"), A @ tm.load("q")["w"].dequantize().T, atol=1e-4)
+
+
+def test_a_quantised_gguf_weight(tilemma, refused):
+    kind, rng = gguf.GGMLQuantizationType.Q8_0, np.random.default_rng(0)
+    x, blocks = rng.standard_normal((3, 64), np.float32), gguf.quantize(rng.standard_normal((5, 64), np.float32), kind)
+    np.save("a.npy", x)
+    write_gguf("m.gguf", w=blocks, experts=np.stack([blocks, blocks]))
+    assert "3 dimensions" in refused("matmul", "a.npy", "m.gguf:experts", "-o", "c.npy")
+    assert tilemma("matmul", "a.npy", "m.gguf:w", "-o", "c.npy").status == 0
+    np.testing.assert_allclose(np.load("c.npy"), x @ gguf.dequantize(blocks, kind).T, atol=1e-4)
+
+
+def test_gguf_without_its_package_names_it(refused, monkeypatch):
+    write_gguf("m.gguf", w=B)
+    monkeypatch.setitem(sys.modules, "gguf", None)
+    assert "pip install gguf" in refused("matmul", "a.npy", "m.gguf:w", "-o", "c.npy")
+
+
+def test_colons_in_paths(tilemma, refused):
+    Path("12:30").mkdir()
+    np.savez("12:30/m.npz", **{"w": B, "x.npy": -A})
+    np.save("12:30/m.npz:x.npy", A)
+    assert tilemma("matmul", "12:30/m.npz:x.npy", "12:30/m.npz:w", "-o", "12:30/c:1").status == 0
+    np.testing.assert_array_equal(np.load("12:30/c:1"), A @ B)
+    assert "leave out ':w'" in refused("matmul", "a.npy:w", "b.npy", "-o", "c.npy")
+
+
+def test_a_drive_letter_is_no_file_name(refused, monkeypatch):
+    np.savez("C:\\m.npz", w=B)
+    Path("C").write_bytes(b"")
+    monkeypatch.setattr(os.path, "splitdrive", ntpath.splitdrive)
+    np.testing.assert_array_equal(read_operand("C:\\m.npz:w", None), B)
+    assert "cannot read C:\\absent.npy" in refused("matmul", "C:\\absent.npy", "b.npy", "-o", "c.npy")
+
+
+def test_archives_are_never_unpickled(refused):
+    np.savez("m.npz", w=np.array([LeavesATrace()]))
+    with zipfile.ZipFile("m.pt", "w") as archive:
+        archive.writestr("m/data.pkl", pickle.dumps(LeavesATrace()))
+    assert "cannot read m.npz" in refused("matmul", "a.npy", "m.npz:w", "-o", "c.npy")
+    assert "safetensors" in refused("matmul", "a.npy", "m.pt:m/data.pkl", "-o", "c.npy")
+    assert not Path("unpickled").exists()
+
+
+@each_container
+def test_a_damaged_file_is_read_or_refused_by_name(file):
+    WRITERS[file](file, w=B)
+    whole, rng, refusals = Path(file).read_bytes(), random.Random(0), 0
+    for _ in range(300):
+        damaged = bytearray(whole[: rng.choice([None, None, rng.randrange(len(whole))])] or b"\0")
+        damaged[rng.randrange(len(damaged))] = rng.randrange(256)
+        Path(file).write_bytes(damaged)
+        try:
+            assert read_operand(f"{file}:w", None).size <= len(whole)
+        except ValueError as error:
+            assert file in str(error) or "tensor 'w'" in str(error)
+            refusals += 1
+    assert refusals > 100

@@ -1,4 +1,4 @@
-"""`tilemma matmul`: a product of .npy files."""
+"""`tilemma matmul`: a product of matrices in files."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,19 +7,24 @@ import numpy as np
 import typer
 
 import tilemma as tm
-from tilemma.cli.files import read_npy
+from tilemma.cli.files import read_operand
 from tilemma.cli.options import IsaOption, forced_isa, parse_dtype, parse_number
 from tilemma.cli.terminal import one_line
+from tilemma.gemm.stored import Array
 from tilemma.quant.atomic import replacing
 
 
 def matmul(
-    a: Annotated[Path, typer.Argument(metavar="A.npy", help="The left operand.")],
-    b: Annotated[Path, typer.Argument(metavar="B.npy", help="The right operand.")],
+    a: Annotated[str, typer.Argument(metavar="A", help="The left operand: FILE.npy, or FILE:NAME.")],
+    b: Annotated[str, typer.Argument(metavar="B", help="The right operand, likewise.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="C.npy", help="Where to write the result.")],
+    transpose_a: Annotated[bool, typer.Option("--transpose-a", help="Transpose A first.")] = False,
+    transpose_b: Annotated[
+        bool, typer.Option("--transpose-b", help="Transpose B first, as a checkpoint's (N, K) weight needs.")
+    ] = False,
     dtype: Annotated[str | None, typer.Option(metavar="NAME", help="The result's dtype.")] = None,
     alpha: Annotated[str, typer.Option(metavar="NUMBER", help="Scale the product.")] = "1",
-    bias: Annotated[Path | None, typer.Option(metavar="BIAS.npy", help="Add this, broadcast to the result.")] = None,
+    bias: Annotated[str | None, typer.Option(metavar="FILE", help="Add this, broadcast to the result.")] = None,
     activation: Annotated[str | None, typer.Option(metavar="NAME", help="relu, gelu, gelu_tanh or silu.")] = None,
     raw_dtype: Annotated[
         str | None, typer.Option(metavar="NAME", help="The dtype of inputs saved as untyped bytes, such as bfloat16.")
@@ -27,17 +32,31 @@ def matmul(
     threads: Annotated[int | None, typer.Option(min=1, metavar="N", help="Use at most this many threads.")] = None,
     isa: IsaOption = None,
 ) -> None:
-    """Compute activation(alpha * A @ B + bias) from .npy files."""
+    """Compute activation(alpha * A @ B + bias) from .npy files, or tensors in .npz, safetensors or GGUF files."""
     raw = None if raw_dtype is None else parse_dtype(raw_dtype, "--raw-dtype")
     options: dict[str, Any] = {
         "dtype": None if dtype is None else parse_dtype(dtype, "--dtype"),
         "alpha": parse_number(alpha, "--alpha"),
-        "bias": None if bias is None else read_npy(bias, raw),
+        "bias": None if bias is None else _dense(read_operand(bias, raw)),
         "activation": activation,
         "threads": threads,
     }
-    left, right = read_npy(a, raw), read_npy(b, raw)
+    left, right = _oriented(read_operand(a, raw), "a", transpose_a), _oriented(read_operand(b, raw), "b", transpose_b)
     with forced_isa(isa), replacing(output) as file:
         result = np.asarray(tm.matmul(left, right, **options))
         np.save(file, result, allow_pickle=False)
     print(one_line(f"{output}: {result.dtype} {result.shape}"))
+
+
+def _dense(operand: Array | tm.QuantizedMatrix) -> Array:
+    return operand.dequantize() if isinstance(operand, tm.QuantizedMatrix) else operand
+
+
+def _oriented(operand: Array | tm.QuantizedMatrix, name: str, transpose: bool) -> Array | tm.QuantizedMatrix:
+    if not isinstance(operand, tm.QuantizedMatrix):
+        return operand.mT if transpose and operand.ndim > 1 else operand
+    operand = operand.T if transpose else operand
+    if isinstance(operand.group, int) and operand.axis != int(name == "a"):
+        remedy = "leave out" if transpose else "add"
+        raise ValueError(f"{name}'s groups do not run along the axis that is summed; {remedy} --transpose-{name}")
+    return operand
