@@ -89,7 +89,7 @@ def test_nf4_has_the_normal_quantiles():
 
 @each_format
 @pytest.mark.filterwarnings("error")
-def test_tiny_and_zero_groups(format):
+def test_tiny_and_zero_groups(isa, format):
     w = np.full((32, 3), [1e-38, 0, 1e-45], np.float32)
     values = tm.quantize(w, format).dequantize()
     np.testing.assert_allclose(values[:, 0], 1e-38, rtol=0.3)
@@ -97,7 +97,7 @@ def test_tiny_and_zero_groups(format):
     assert (abs(values[:, 2]) < 1e-44).all()
 
 
-def test_mxfp8_saturates():
+def test_mxfp8_saturates(isa):
     assert tm.quantize(np.full((32, 2), [500.0, -500.0]), "mxfp8").dequantize()[0].tolist() == [448, -448]
 
 

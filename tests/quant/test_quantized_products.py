@@ -159,27 +159,27 @@ def test_empty_matrices(rows, depth, columns, quantize_a):
     assert not (tm.quantize(normal(rows, depth), "int8", group=-1, axis=1) @ q).any()
 
 
-def test_activation_sums_do_not_overflow():
+def test_activation_sums_do_not_overflow(isa):
     for format in INTEGER_FORMATS[:2]:
         result = tm.matmul(np.full((1, 32), 1e7, np.float32), tm.quantize(np.ones((32, 1)), format), quantize_a="int8")
         np.testing.assert_allclose(result, 3.2e8, rtol=1e-5)
 
 
 @each_mode
-def test_a_long_group_with_a_zero_point(quantize_a):
+def test_a_long_group_with_a_zero_point(isa, quantize_a):
     q = from_parts(np.full((2048, 3), 2), np.full((4, 3), 0.5), np.full((4, 3), 3), format="uint4", group=512)
     np.testing.assert_allclose(tm.matmul(np.ones((1, 2048), np.float32), q, quantize_a=quantize_a), -1024, rtol=1e-6)
 
 
 @each_mode
-def test_k_is_no_multiple_of_the_group(quantize_a):
+def test_k_is_no_multiple_of_the_group(isa, quantize_a):
     q = tm.quantize(np.full((48, 3), [1.0, 2.0, 3.0]), "int4", group=32)
     result = tm.matmul(np.ones((1, 48), np.float32), q, quantize_a=quantize_a)
     np.testing.assert_allclose(result, [[48, 96, 144]], rtol=1e-6)
 
 
 @pytest.mark.parametrize(("format", "four", "one"), [("mxfp8", FP8(4), FP8(1)), ("mxfp4", 6, 2)])
-def test_extreme_mx_scales(format, four, one):
+def test_extreme_mx_scales(isa, format, four, one):
     a = from_parts(np.full((1, 32), four), np.uint8([[254]]), format=format, group=32, axis=1)
     b = from_parts(np.full((32, 1), one), [[2.0**-127]], format=format, group=32)
     assert (a @ b).item() == (b.T @ a.T).item() == (a @ tm.pack(b)).item() == 128

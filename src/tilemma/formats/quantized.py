@@ -22,6 +22,8 @@ class Codebook:
     __slots__ = ("_values",)
 
     def __init__(self, values: ArrayLike) -> None:
+        if isinstance(values, np.ma.MaskedArray):
+            raise TypeError("values is a masked array, whose mask would be ignored; pass values.compressed()")
         given = np.asarray(values)
         if not is_real(given.dtype):
             raise TypeError(f"values has dtype {given.dtype}; a codebook holds real numbers")

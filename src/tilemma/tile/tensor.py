@@ -199,6 +199,8 @@ def checked_value(value: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> N
 
 def _converted(value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
     """Return a copy of `value` as `dtype`. Floats may round; integers must be exact."""
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError("value is a masked array, whose mask would be ignored; pass value.filled(0) or the like")
     source = np.asarray(value)
     if not is_numeric(source.dtype) or _rank_of_kind(source.dtype) > _rank_of_kind(dtype):
         raise TypeError(f"value of dtype {source.dtype} cannot be assigned to a tensor of {dtype}; convert it first")
