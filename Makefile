@@ -2,8 +2,12 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+OLDEST_LLVMLITE := 0.47
+OLDEST := $(VENV)-llvmlite-$(OLDEST_LLVMLITE)
+CORE_TESTS := tests/ir tests/isa/test_assembly.py tests/gemm/test_matmul_tour.py tests/gemm/test_matmul_threads.py \
+	tests/quant/test_scaled_tour.py tests/language/test_kernel_examples.py
 
-.PHONY: demo test test-arm lint bench
+.PHONY: demo test test-arm test-oldest test-wheel soak lint bench
 
 demo: $(VENV)/.installed
 	$(BIN)/tilemma demo $(ARGS)
@@ -14,6 +18,17 @@ test: $(VENV)/.installed-dev
 # Off Arm, this builds an emulated Python in .venv-arm, which takes micromamba and apt.
 test-arm: $(VENV)/.installed-dev
 	$(BIN)/python scripts/test_arm.py $(ARGS)
+
+# The core tests, on the oldest llvmlite that pyproject.toml allows.
+test-oldest: $(VENV)/.installed-dev $(OLDEST)/.installed
+	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -c "import llvmlite as l; assert l.__version__.startswith('$(OLDEST_LLVMLITE).')"
+	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/pytest -n auto $(CORE_TESTS) $(ARGS)
+
+test-wheel: $(VENV)/.installed-dev
+	scripts/check-wheel.sh $(BIN)/python
+
+soak: $(VENV)/.installed-dev
+	$(BIN)/python scripts/soak.py $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -34,3 +49,7 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 $(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[$*]"
 	touch $(VENV)/.installed $@
+
+$(OLDEST)/.installed: | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check --upgrade --target $(OLDEST) "llvmlite==$(OLDEST_LLVMLITE).*"
+	touch $@

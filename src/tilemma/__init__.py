@@ -38,6 +38,7 @@ from tilemma.layout.tiling import (
 from tilemma.quant.files import load, save
 from tilemma.quant.gguf import from_gguf
 from tilemma.quant.quantize import quantize
+from tilemma.runtime.controller import register as _register_pool
 from tilemma.runtime.threads import get_num_threads, set_num_threads
 from tilemma.tile import (
     Int,
@@ -125,3 +126,5 @@ __all__ = [
     "zipped_divide",
     "zipped_product",
 ]
+
+_register_pool()
