@@ -77,5 +77,13 @@ def test_a_masked_array_is_refused(enter):
 
 @each_entrance
 def test_a_sparse_matrix_is_refused(enter):
-    with pytest.raises(TypeError, match="Sparse|dtype object"):
+    with pytest.raises(TypeError, match="Sparse"):
         enter(Sparse())
+
+
+@pytest.mark.parametrize("entrance", ["a", "bias", "pack", "quantize", "assignment"])
+def test_masked_rows_in_a_list_are_refused(entrance):
+    rows = list(np.ma.array(DENSE, mask=np.eye(32)))
+    for nested in (rows, (rows,)):
+        with pytest.raises(TypeError, match="holds masked"):
+            ENTRANCES[entrance](nested)

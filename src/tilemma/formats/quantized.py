@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tilemma.formats.dense import dense_array
 from tilemma.formats.elements import ELEMENTS, FLOAT32, INT8, Element
 from tilemma.formats.records import E8M0, Records, own_records, small_unsigned
 
@@ -22,9 +23,7 @@ class Codebook:
     __slots__ = ("_values",)
 
     def __init__(self, values: ArrayLike) -> None:
-        if isinstance(values, np.ma.MaskedArray):
-            raise TypeError("values is a masked array, whose mask would be ignored; pass values.compressed()")
-        given = np.asarray(values)
+        given = dense_array(values, "values")
         if not is_real(given.dtype):
             raise TypeError(f"values has dtype {given.dtype}; a codebook holds real numbers")
         if given.ndim != 1 or not 1 <= given.size <= TABLE_ENTRIES:

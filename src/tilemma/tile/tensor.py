@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from tilemma.formats.dense import dense_array
 from tilemma.layout.layout import Layout, extents, overlaps_itself, reach
 from tilemma.layout.slicing import Mode, joined, select
 from tilemma.layout.tuples import Underscore, leaves, modes
@@ -199,9 +200,7 @@ def checked_value(value: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> N
 
 def _converted(value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
     """Return a copy of `value` as `dtype`. Floats may round; integers must be exact."""
-    if isinstance(value, np.ma.MaskedArray):
-        raise TypeError("value is a masked array, whose mask would be ignored; pass value.filled(0) or the like")
-    source = np.asarray(value)
+    source = dense_array(value, "value")
     if not is_numeric(source.dtype) or _rank_of_kind(source.dtype) > _rank_of_kind(dtype):
         raise TypeError(f"value of dtype {source.dtype} cannot be assigned to a tensor of {dtype}; convert it first")
     converted = source.astype(dtype)
