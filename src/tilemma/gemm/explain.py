@@ -8,9 +8,10 @@ from tilemma.gemm.operands import as_array, as_operand, as_output, describe, nee
 from tilemma.gemm.options import checked_options
 from tilemma.gemm.planner import Recipe, plan
 from tilemma.gemm.routines import kernel_routine
-from tilemma.gemm.stored import Array, StoredMatrix
+from tilemma.gemm.stored import StoredMatrix
 from tilemma.isa.registry import current_isa
 from tilemma.runtime.cpu import host_cpu
+from tilemma.runtime.foreign import plain_dtype
 from tilemma.runtime.threads import checked_threads, get_num_threads
 
 
@@ -73,9 +74,9 @@ def explain(
     a: ArrayLike | StoredMatrix,
     b: ArrayLike | StoredMatrix,
     /,
-    out: Array | None = None,
+    out: ArrayLike | None = None,
     *,
-    dtype: DTypeLike | None = None,
+    dtype: DTypeLike | object = None,
     alpha: float = 1,
     beta: float = 0,
     bias: ArrayLike | None = None,
@@ -84,7 +85,7 @@ def explain(
     threads: int | None = None,
 ) -> Plan:
     """Return the `Plan` that `matmul` would run for these arguments. Nothing is compiled or written."""
-    options, factors = checked_options(dtype, alpha, beta, activation, quantize_a)
+    options, factors = checked_options(plain_dtype(dtype), alpha, beta, activation, quantize_a)
     count = get_num_threads() if threads is None else checked_threads(threads, "threads")
     target = None if out is None else as_output(out)
     offset = None if bias is None else as_array(bias, "bias")

@@ -1,36 +1,43 @@
 """`matmul`: check and plan a call once, and launch it in well under a microsecond every time after."""
 
+import copy
 from collections.abc import Callable
-from typing import Any
+from functools import lru_cache
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from tilemma.gemm.call import call_record
-from tilemma.gemm.driver import launcher
+from tilemma.gemm.driver import CALL, launcher
 from tilemma.gemm.fingerprint import OVERLAPS, fingerprinter
 from tilemma.gemm.operands import Operand, as_array, as_operand, as_output, describe, needs_dense_a
 from tilemma.gemm.options import Factors, Options, checked_options
 from tilemma.gemm.planner import plan
+from tilemma.gemm.problem import Matrix
 from tilemma.gemm.records import dequantized
 from tilemma.gemm.stored import Array, StoredMatrix
 from tilemma.isa.registry import current_isa, forced_isa
-from tilemma.runtime import pool
+from tilemma.runtime import openmp, pool
 from tilemma.runtime.cpu import host_cpu
+from tilemma.runtime.foreign import as_tensor, is_tensor, note_write, plain_dtype
+from tilemma.runtime.team import ON_OPENMP
 from tilemma.runtime.threads import checked_threads, get_num_threads
 
 _MOST_CALLS = 4096
 _OVERLAP_EFFORT: Any = 1000  # beyond this NumPy gives up proving two arrays apart, and a temporary result is used
 _STRIP_ELEMENTS = 1 << 20
+# Multiply-adds. Longer products outlast OpenMP's spinning, and only our own pool hears Ctrl-C while it waits.
+_MOST_ON_OPENMP = 1 << 33
 _ONE, _ZERO = 1, 0
 _NO_FACTORS = bytes(16)
-_NO_OPTIONS = Options(), Factors()
+_Kept = TypeVar("_Kept")
 
 
 class _Call:
     """A checked and planned product, for any arrays with the same fingerprint."""
 
-    __slots__ = ("dtype", "dtypes", "launch", "record", "shape", "threads", "working")
+    __slots__ = ("dtype", "dtypes", "launch", "record", "shape", "threads", "work", "working")
 
     def __init__(self, a: Operand, b: Operand, out: Array | None, bias: Array | None, options: Options, threads: int):
         problem, self.shape, self.dtype = describe(a, b, out, bias, options)
@@ -38,6 +45,17 @@ class _Call:
         self.record, self.launch = call_record(recipe), launcher()
         self.threads, self.working = recipe.threads, problem.epilogue.working
         self.dtypes = [array.dtype for array in (a.data, b.data, out, bias) if array is not None]  # see `fingerprinter`
+        self.work = problem.items * problem.rows * problem.columns * problem.depth
+
+    def for_tensors(self) -> "_Call":
+        """The same product on PyTorch's threads."""
+        twin = copy.copy(self)
+        if self.threads > 1 and self.work <= _MOST_ON_OPENMP:
+            openmp.find_in_torch()
+            record = bytearray(self.record)
+            memoryview(record).cast("q")[CALL.offsets["threads"] // 8] |= ON_OPENMP
+            twin.record = bytes(record)
+        return twin
 
 
 def _first_fingerprint(a: object, b: object, out: object, bias: object) -> bytes | None:
@@ -49,6 +67,7 @@ def _first_fingerprint(a: object, b: object, out: object, bias: object) -> bytes
 _fingerprint: Callable[[object, object, object, object], bytes | None] = _first_fingerprint
 _calls: dict[tuple[object, ...], _Call] = {}
 _plain_calls: dict[tuple[object, ...], _Call] = {}  # those with default options, an array result and no overlap
+_layer_calls: dict[tuple[object, ...], tuple[_Call, Matrix]] = {}  # by the `id` of the Matrix, which they keep alive
 _forced_isa, _empty = forced_isa.get, np.empty
 
 
@@ -56,9 +75,9 @@ def matmul(
     a: ArrayLike | StoredMatrix,
     b: ArrayLike | StoredMatrix,
     /,
-    out: Array | None = None,
+    out: ArrayLike | None = None,
     *,
-    dtype: DTypeLike | None = None,
+    dtype: DTypeLike | object = None,
     alpha: float = 1,
     beta: float = 0,
     bias: ArrayLike | None = None,
@@ -68,7 +87,8 @@ def matmul(
 ) -> Any:
     """Compute `activation(alpha * (a @ b) + beta * out + bias)`, and return `out` or a new array.
 
-    Shapes follow `numpy.matmul`. Any strides and byte order work, and `out` may overlap an input.
+    Shapes follow `numpy.matmul`. Any strides and byte order work, and `out` may overlap an input. PyTorch's CPU
+    tensors and other DLPack arrays are used in place, and a new result is a tensor if `a` or `b` is one.
 
     Args:
         out: Where to write the result. Its old values are read only if `beta` is not 0.
@@ -85,36 +105,90 @@ def matmul(
             result = _empty(call.shape, call.dtype) if out is None else out
             if call.launch(call.record, a, b, result, bias, _NO_FACTORS):
                 return result
-        options, factors = _NO_OPTIONS
-    else:
-        options, factors = checked_options(dtype, alpha, beta, activation, quantize_a)
     count = get_num_threads() if threads is None else checked_threads(threads, "threads")
+    if alpha is _ONE and beta is _ZERO and out is None and _is_stored(type(b)) and not _is_stored(type(a)):
+        return _apply_layer(a, b, bias, dtype, activation, quantize_a, count)
+    options, factors = checked_options(plain_dtype(dtype), alpha, beta, activation, quantize_a)
+    tensors = is_tensor(a) or is_tensor(b) or is_tensor(out)
     target = None if out is None else as_output(out)
     offset = None if bias is None else as_array(bias, "bias")
     left, right = as_operand(a, "a"), as_operand(b, "b")
     multiply = _multiply_in_strips if left.stored and needs_dense_a(left, right) else _multiply
-    result = multiply(left, right, target, offset, options, factors, count)
-    return out if out is not None else result if result.ndim else result[()]
+    result = multiply(left, right, target, offset, options, factors, count, tensors)
+    if out is None:
+        return as_tensor(result) if tensors else result if result.ndim else result[()]
+    if tensors and is_tensor(out):
+        note_write(out)
+    return out
 
 
-def _multiply(
-    a: Operand, b: Operand, out: Array | None, bias: Array | None, options: Options, factors: Factors, threads: int
-) -> Array:
-    fingerprint = _fingerprint(a.data, b.data, out, bias)
-    may_overlap = fingerprint is None or fingerprint[-1] & OVERLAPS
+def _apply_layer(
+    a: object, b: Any, bias: object, dtype: object, activation: object, quantize_a: object, threads: int
+) -> Any:
+    """An array times a stored matrix, into a new array. Models make hundreds of small ones for each token."""
+    tensors = is_tensor(a)
+    x, offset = as_array(a, "a"), None if bias is None else as_array(bias, "bias")
+    data, stored = b._as_operand("b")
+    fingerprint = _fingerprint(x, data, None, offset)
+    key = (fingerprint, id(stored), b._shape, dtype, activation, quantize_a, threads, _forced_isa(), tensors)
+    try:
+        known = _layer_calls.get(key)
+    except TypeError:  # an option that cannot be hashed
+        known = fingerprint = None
+    if known is None:
+        options = checked_options(plain_dtype(dtype), 1, 0, activation, quantize_a)[0]
+        left, right = Operand(x, x.shape), Operand(data, b._shape, stored)
+        known = _planned(fingerprint, left, right, None, offset, options, threads, tensors), stored
+        if fingerprint:
+            _remember(_layer_calls, key, known)
+    call = known[0]
+    result = _empty(call.shape, call.dtype)
+    while not call.launch(call.record, x, data, result, offset, _NO_FACTORS):
+        pool.provide(call.threads)
+    return as_tensor(result) if tensors else result
+
+
+def _planned(
+    fingerprint: bytes | None,
+    a: Operand,
+    b: Operand,
+    out: Array | None,
+    bias: Array | None,
+    options: Options,
+    threads: int,
+    tensors: bool,
+) -> _Call:
     plain_key = (fingerprint, threads, _forced_isa())
-    key = (plain_key, options, a[1:], b[1:])
+    key = (plain_key, options, a[1:], b[1:], tensors)
     call = _calls.get(key)
     if call is None:
         call = _Call(a, b, out, bias, options, threads)
+        call = call.for_tensors() if tensors else call
         if fingerprint:
             _remember(_calls, key, call)
-        if options == Options() and call.shape and not (may_overlap or a.stored or b.stored):
-            _remember(_plain_calls, plain_key, call)
+            special = fingerprint[-1] & OVERLAPS or a.stored or b.stored or tensors
+            if options == Options() and call.shape and not special:
+                _remember(_plain_calls, plain_key, call)
+    return call
+
+
+def _multiply(
+    a: Operand,
+    b: Operand,
+    out: Array | None,
+    bias: Array | None,
+    options: Options,
+    factors: Factors,
+    threads: int,
+    tensors: bool,
+) -> Array:
+    fingerprint = _fingerprint(a.data, b.data, out, bias)
+    may_overlap = fingerprint is None or fingerprint[-1] & OVERLAPS
+    call = _planned(fingerprint, a, b, out, bias, options, threads, tensors)
     encoded = factors.encoded(call.working) if options.scales or options.adds_old else _NO_FACTORS
     if may_overlap and out is not None and _overlaps(out, a.data, b.data, bias):
         temporary = out.copy("K") if options.adds_old else np.empty_like(out)
-        np.copyto(out, _multiply(a, b, temporary, bias, options, factors, threads))
+        np.copyto(out, _multiply(a, b, temporary, bias, options, factors, threads, tensors))
         return out
     result = np.empty(call.shape, call.dtype) if out is None else out
     while not call.launch(call.record, a.data, b.data, result, bias, encoded):
@@ -123,14 +197,21 @@ def _multiply(
 
 
 def _multiply_in_strips(
-    a: Operand, b: Operand, out: Array | None, bias: Array | None, options: Options, factors: Factors, threads: int
+    a: Operand,
+    b: Operand,
+    out: Array | None,
+    bias: Array | None,
+    options: Options,
+    factors: Factors,
+    threads: int,
+    tensors: bool,
 ) -> Array:
     """Dequantise a few megabytes of A at a time."""
     assert a.stored
     problem, shape, dtype = describe(a, b, out, bias, options)
     factors.encoded(problem.epilogue.working)
     if out is not None and _overlaps(out, a.data, b.data, bias):
-        np.copyto(out, _multiply_in_strips(a, b, out.copy("K"), bias, options, factors, threads))
+        np.copyto(out, _multiply_in_strips(a, b, out.copy("K"), bias, options, factors, threads, tensors))
         return out
     result, (rows, depth) = np.empty(shape, dtype) if out is None else out, a.shape
     step = max(_STRIP_ELEMENTS // max(depth, 1), 1)
@@ -138,11 +219,17 @@ def _multiply_in_strips(
         part = slice(first, first + step)
         strip = dequantized(a.data[part], a.stored, min(rows - first, step), depth)
         offset = None if bias is None else np.broadcast_to(bias, shape)[part]
-        _multiply(as_operand(strip, "a"), b, result[part], offset, options, factors, threads)
+        _multiply(as_operand(strip, "a"), b, result[part], offset, options, factors, threads, tensors)
     return result
 
 
-def _remember(calls: dict[tuple[object, ...], _Call], key: tuple[object, ...], call: _Call) -> None:
+@lru_cache(maxsize=64)
+def _is_stored(kind: type) -> bool:
+    """Several times quicker than `isinstance` with an abstract class."""
+    return issubclass(kind, StoredMatrix)
+
+
+def _remember(calls: dict[tuple[object, ...], _Kept], key: tuple[object, ...], call: _Kept) -> None:
     if len(calls) >= _MOST_CALLS:
         calls.clear()
     calls[key] = call

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilemma.formats.dense import dense_array
 from tilemma.formats.elements import FLOAT32, Element, dtype_named, element_of
 from tilemma.formats.records import Records
 from tilemma.gemm.dtypes import types_for
@@ -13,6 +14,7 @@ from tilemma.gemm.options import Options
 from tilemma.gemm.problem import BatchAxis, Epilogue, Matrix, Problem
 from tilemma.gemm.stored import Array, StoredMatrix
 from tilemma.layout.layout import Layout, overlaps_itself
+from tilemma.runtime.foreign import is_tensor, view_dlpack, view_tensor
 
 
 class Operand(NamedTuple):
@@ -39,15 +41,11 @@ class Description(NamedTuple):
 def as_array(operand: object, name: str) -> Array:
     if type(operand) is np.ndarray:
         return operand
-    if isinstance(operand, np.ma.MaskedArray):
-        raise TypeError(f"{name} is a masked array, whose mask would be ignored; pass {name}.filled(0) or the like")
-    try:
-        array = np.asarray(operand)
-    except ValueError as error:
-        raise ValueError(f"{name} cannot be read as an array: {error}") from None
-    if array.dtype == object and not isinstance(operand, np.ndarray):
-        raise TypeError(f"{name} is a {type(operand).__name__}; it must be a dense array of numbers")
-    return array
+    if is_tensor(operand):
+        return view_tensor(operand, name)
+    if hasattr(operand, "__dlpack__") and not isinstance(operand, np.ndarray):
+        return view_dlpack(operand, name)
+    return dense_array(operand, name)
 
 
 def as_operand(operand: object, name: str) -> Operand:
@@ -68,8 +66,8 @@ def needs_dense_a(a: Operand, b: Operand) -> bool:
 
 
 def as_output(out: object) -> Array:
-    if not isinstance(out, np.ndarray):
-        raise TypeError(f"out is a {type(out).__name__}; it must be a NumPy array")
+    if not hasattr(out, "__dlpack__"):
+        raise TypeError(f"out is a {type(out).__name__}; it must be a NumPy array, a tensor or a DLPack array")
     return as_array(out, "out")
 
 

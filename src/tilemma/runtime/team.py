@@ -3,6 +3,9 @@
 A caller offers its job to idle workers, works on it itself, and takes back the offers that nobody accepted. It never
 waits for a worker to wake, and concurrent callers simply find fewer idle workers. Each thread has its own range of
 tasks, so it meets the same data on every call, and moves on to the others' ranges when its own is done.
+
+A job may ask for OpenMP's threads instead (see `runtime.openmp`). Each then stands in for an idle worker, whose scratch
+memory it uses.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,7 +14,7 @@ from functools import cache
 
 from tilemma.ir import I32, I64, PTR, VOID, Function, Index, Module, Record, Value, select
 from tilemma.ir.record import Fields
-from tilemma.runtime import steering
+from tilemma.runtime import openmp, steering
 from tilemma.runtime.compiler import HOST_ARCHITECTURE, Routine
 from tilemma.runtime.symbols import STEERS_WORKERS
 from tilemma.runtime.threads import MAX_THREADS
@@ -20,6 +23,8 @@ SCRATCH_BYTES = 24 << 20
 """What each thread of a job may use."""
 
 DONE, NOT_PROVIDED, RAISED = range(3)
+ON_OPENMP = 1 << 16
+"""Added to a job's threads, to run it on OpenMP's team if that is known and large enough."""
 
 WORKER_BYTES = 128  # two cache lines, since some CPUs fetch them in pairs
 _JOB_BYTES = WORKER_BYTES * (MAX_THREADS + 32)  # the job, then each thread's next task; a whole number of pages
@@ -129,6 +134,10 @@ def _adopt_float_mode(place: Value) -> None:
         place.function.call("llvm.aarch64.set.fpcr", VOID, place.load(I64))
 
 
+def _is_offer(mail: Value) -> Value:
+    return mail.ne(0) & (mail & 1).eq(0)
+
+
 @cache
 def worker_routine() -> Routine:
     module = Module()
@@ -138,7 +147,7 @@ def worker_routine() -> Routine:
     spins = function.variable(0)
     with function.forever():
         offer = mailbox.atomic_load()
-        with function.when(offer.ne(0)):
+        with function.when(_is_offer(offer)):
             spins.value = function.index(0)
             with function.when(mailbox.compare_and_swap(offer, offer + 1)):
                 job = JOB.at(offer.cast(PTR))
@@ -153,7 +162,7 @@ def worker_routine() -> Routine:
             # Whoever clears `sleeping` decides: a caller releases the lock, the worker itself does not wait for it.
             sleeping.atomic_store(1)
             waits = function.variable(1)
-            with function.when(mailbox.atomic_load().ne(0)):
+            with function.when(_is_offer(mailbox.atomic_load())):
                 waits.value = 1 - sleeping.atomic_update("xchg", 0)
             with function.when(waits.value.ne(0)):
                 function.call("PyThread_acquire_lock", I32, worker.pointer("lock"), function.constant(I32, 1))
@@ -166,8 +175,10 @@ def run_routine(pool_address: int) -> Routine:
     It gives DONE, RAISED with Python's error set, or NOT_PROVIDED, having done nothing, to ask for `pool.provide`.
     """
     module = Module()
+    _emit_stand_in(module, pool_address)
     function = module.function("run", I64, PTR, PTR, I64, I64)
-    work, context, tasks, wanted = function.arguments
+    work, context, tasks, request = function.arguments
+    wanted = request & (ON_OPENMP - 1)
     pool = POOL.at(function.constant(PTR, pool_address))
     job = JOB.at(pool.pointer("free_arenas"))
     with function.when(job.address.eq(0) | (wanted - 1 > pool["provided"])):
@@ -178,16 +189,47 @@ def run_routine(pool_address: int) -> Routine:
     job["joined"], job["cancelled"], job["thread_state"] = 1, 0, 0
     with function.loop(0, threads) as slot:
         _next_task(job, slot).store(_range_start(slot, tasks, threads))
-    visited = _offer(pool, job, threads - 1)
+    entries, borrows = openmp.ENTRIES.at(function.constant(PTR, openmp.ENTRIES_ADDRESS)), function.variable(0)
+    parallel = entries.pointer("GOMP_parallel")
+    with function.when((request > ON_OPENMP + 1) & parallel.ne(0)):
+        borrows.value = (function.call(entries.pointer("omp_get_max_threads"), I32).cast(I64) >= threads).cast(I64)
+    visited = _offer(pool, job, select(borrows.value.eq(0), threads - 1, 0))
     with function.when(wanted > 0):
         job["thread_state"] = function.call("PyEval_SaveThread", PTR)
-    function.call(work, VOID, job.address, 0, job.address)
+    with function.either(borrows.value.eq(0)) as (own_team, borrowed_team):
+        with own_team:
+            function.call(work, VOID, job.address, 0, job.address)
+        with borrowed_team:
+            _save_float_mode(job.place("float_mode"))
+            default = function.constant(I32, 0)  # the whole team: a smaller one would make libgomp end the rest
+            function.call(parallel, VOID, Value(function, PTR, "@stand_in"), job.address, default, default)
     _await_workers(pool, job, visited)
     with function.when(wanted > 0):
         function.call("PyEval_RestoreThread", VOID, job.pointer("thread_state"))
     job["next_arena"], pool["free_arenas"] = pool["free_arenas"], job.address
     function.return_(select(job["cancelled"].eq(0), DONE, RAISED))
     return Routine(module)
+
+
+def _emit_stand_in(module: Module, pool_address: int) -> None:
+    """What each of OpenMP's threads runs. The first of them is the job's caller."""
+    function = module.function("stand_in", VOID, PTR)
+    job, pool = JOB.at(function.arguments[0]), POOL.at(function.constant(PTR, pool_address))
+    entries = openmp.ENTRIES.at(function.constant(PTR, openmp.ENTRIES_ADDRESS))
+    slot, workers = function.call(entries.pointer("omp_get_thread_num"), I32).cast(I64), pool["workers"]
+    with function.when(slot.eq(0)):
+        function.call(job.pointer("work"), VOID, job.address, 0, job.address)
+        function.return_()
+    own_mode = function.staging(8)
+    with function.when(slot < job["threads"]), function.loop(0, workers) as turn:
+        worker = _worker(pool, (slot - 1 + turn) % workers)
+        with function.when(worker.place("mailbox").compare_and_swap(0, job.address.cast(I64) + 1)):
+            _save_float_mode(own_mode)
+            _adopt_float_mode(job.place("float_mode"))
+            function.call(job.pointer("work"), VOID, job.address, slot, worker.pointer("arena"))
+            _adopt_float_mode(own_mode)
+            worker.place("mailbox").atomic_store(0)
+            function.return_()
 
 
 def _worker(pool: Fields, index: Value) -> Fields:

@@ -1,0 +1,142 @@
+"""View other libraries' arrays as NumPy's, without copying: PyTorch's tensors, and anything that speaks DLPack.
+
+PyTorch is never imported here. Whoever has a tensor has imported it already.
+"""
+
+import ctypes
+import sys
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilemma.formats.elements import ELEMENTS, dtype_named
+from tilemma.runtime.symbols import python_api
+
+_DLPACK_HOST_DEVICES = (1, 3, 11)  # the CPU's memory, and the same pinned by CUDA or ROCm
+_DLPACK_UNSIGNED = 1
+_DLPACK_NARROW_FLOATS = {
+    4: "bfloat16",
+    **{
+        code: f"float8_{name}"
+        for code, name in enumerate(("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz"), 7)
+    },
+}
+_DLPACK_CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
+
+
+def is_tensor(thing: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(thing, getattr(torch, "Tensor", ()))
+
+
+def view_tensor(tensor: Any, name: str) -> NDArray[Any]:
+    if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
+        raise ValueError(
+            f"{name} requires gradients, which tilemma does not compute; run under torch.no_grad(), or detach it"
+        )
+    bits, dtype = _carrier(tensor.dtype)
+    try:
+        array: NDArray[Any] = tensor.numpy() if bits is None else tensor.view(bits).numpy().view(dtype)
+        if tensor.data_ptr() or not array.size:
+            return array
+        reason = "it has no memory"
+    except (TypeError, RuntimeError) as error:
+        reason = str(error).partition("\n")[0]
+    raise _refusal(tensor, name, reason)
+
+
+def as_tensor(array: NDArray[Any]) -> Any:
+    torch = sys.modules["torch"]
+    if array.dtype.isbuiltin == 1:
+        return torch.from_numpy(array)
+    bits, dtype = _tensor_types(array.dtype)
+    return torch.from_numpy(array.view(bits)).view(dtype)
+
+
+def note_write(tensor: Any) -> None:
+    """Let autograd notice that values which it saved have changed."""
+    sys.modules["torch"].autograd.graph.increment_version(tensor)
+
+
+def plain_dtype(dtype: Any) -> Any:
+    """The name of a `torch.dtype`; anything else unchanged."""
+    is_torch = isinstance(dtype, getattr(sys.modules.get("torch"), "dtype", ()))
+    return str(dtype).removeprefix("torch.") if is_torch else dtype
+
+
+@cache
+def _carrier(dtype: Any) -> tuple[Any, Any]:
+    """For a type that `Tensor.numpy` refuses, the integers that carry its bits, and its NumPy dtype."""
+    torch, name = sys.modules["torch"], plain_dtype(dtype)
+    if name not in ELEMENTS or not name.startswith(("bfloat", "float8")):
+        return None, None
+    return torch.int16 if dtype.itemsize == 2 else torch.int8, dtype_named(name)
+
+
+@cache
+def _tensor_types(dtype: np.dtype[Any]) -> tuple[np.dtype[Any], Any]:
+    torch = sys.modules["torch"]
+    if not (dtype.isnative and hasattr(torch, dtype.name)):
+        raise TypeError(f"dtype is {dtype}, which no tensor can have; ask for another, or pass a NumPy array as out")
+    return np.dtype(f"i{dtype.itemsize}"), getattr(torch, dtype.name)
+
+
+def _refusal(tensor: Any, name: str, reason: str) -> Exception:
+    if not tensor.is_cpu:
+        return ValueError(f"{name} is on the device {tensor.device}; it must be on the CPU, as from .cpu()")
+    if tensor.is_nested:
+        return TypeError(f"{name} is a nested tensor; pad it, or pass its parts one at a time")
+    if tensor.layout != sys.modules["torch"].strided:
+        return TypeError(f"{name} has the layout {tensor.layout}; it must be dense, as from .to_dense()")
+    if tensor.is_quantized:
+        return TypeError(f"{name} is one of PyTorch's quantised tensors; pass its .dequantize()")
+    if tensor.is_neg() or tensor.is_conj():
+        return ValueError(f"{name} has a pending negation or conjugation; pass its .resolve_conj().resolve_neg()")
+    return TypeError(f"{name} is a {tensor.dtype} tensor that cannot be read as an array of numbers: {reason}")
+
+
+def view_dlpack(source: Any, name: str) -> NDArray[Any]:
+    exporter = _Relabelled(source)
+    try:
+        device = int(source.__dlpack_device__()[0]) if hasattr(source, "__dlpack_device__") else 1
+        array = np.from_dlpack(exporter) if device in _DLPACK_HOST_DEVICES else None
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise TypeError(f"{name} is a {type(source).__name__} that cannot be read through DLPack: {error}") from None
+    if array is None:
+        raise ValueError(f"{name} is on a device of DLPack type {device}; it must be on the CPU")
+    return exporter.restored(array)
+
+
+class _Relabelled:
+    """Exports narrow floats as unsigned integers, since `numpy.from_dlpack` refuses them."""
+
+    def __init__(self, source: Any) -> None:
+        self._source = source
+        self._changed: tuple[ctypes.c_uint8, int] | None = None
+
+    def __dlpack__(self, **options: Any) -> Any:
+        capsule = self._source.__dlpack__(**options)
+        is_named, pointer_in = _capsule_api()
+        for label, offset in _DLPACK_CODE_OFFSETS.items():
+            if is_named(capsule, label):
+                code = ctypes.c_uint8.from_address(pointer_in(capsule, label) + offset)
+                if code.value in _DLPACK_NARROW_FLOATS:
+                    self._changed, code.value = (code, code.value), _DLPACK_UNSIGNED
+        return capsule
+
+    def restored(self, array: NDArray[Any]) -> NDArray[Any]:
+        if self._changed is None:
+            return array
+        code, code.value = self._changed  # `array` keeps the exported record alive
+        return array.view(dtype_named(_DLPACK_NARROW_FLOATS[code.value]))
+
+
+@cache
+def _capsule_api() -> tuple[Any, Any]:
+    arguments = ctypes.py_object, ctypes.c_char_p
+    return (
+        python_api("PyCapsule_IsValid", ctypes.c_int, *arguments),
+        python_api("PyCapsule_GetPointer", ctypes.c_void_p, *arguments),
+    )

@@ -1,0 +1,42 @@
+"""Where generated code finds PyTorch's OpenMP runtime.
+
+Its workers spin for milliseconds after every operation, on the cores that ours would need. So products of tensors run
+on those very threads.
+"""
+
+import ctypes
+import os
+import sys
+from functools import cache
+
+from tilemma.ir import Record
+from tilemma.runtime.symbols import keep_forever
+
+_FUNCTIONS = "omp_get_thread_num omp_get_max_threads GOMP_parallel"
+ENTRIES = Record(_FUNCTIONS)  # GOMP_parallel is 0 while there is no team to borrow
+
+_entries = (ctypes.c_void_p * len(_FUNCTIONS.split()))()
+keep_forever(_entries)
+ENTRIES_ADDRESS = ctypes.addressof(_entries)
+_is_forked = False
+
+
+@cache
+def find_in_torch() -> None:
+    """Fill in the entries, if the PyTorch that is loaded uses OpenMP."""
+    torch = sys.modules["torch"]
+    if sys.platform == "linux" and not _is_forked and torch.backends.openmp.is_available():
+        library = ctypes.CDLL(torch._C.__file__)  # a lookup searches its dependencies too
+        functions = [getattr(library, name, None) for name in _FUNCTIONS.split()]
+        if all(function is not None for function in functions):
+            _entries[:] = [ctypes.cast(function or 0, ctypes.c_void_p).value for function in functions]
+
+
+def _forget() -> None:
+    """A forked child would wait for ever for its parent's team."""
+    global _is_forked
+    _is_forked, _entries[-1] = True, None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget)

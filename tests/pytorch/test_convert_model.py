@@ -1,0 +1,138 @@
+import copy
+import pickle
+import runpy
+import weakref
+from pathlib import Path
+
+import pytest
+
+import tilemma as tm
+
+torch = pytest.importorskip("torch", reason="PyTorch is not installed")
+
+from torch import nn  # noqa: E402
+
+from tilemma.torch import Linear, convert  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def seeded_without_gradients():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+def network():
+    return nn.Sequential(nn.Linear(40, 64), nn.ReLU(), nn.Linear(64, 9, bias=False))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
+def test_packed_layers_agree_and_free_their_weights(dtype, tolerance):
+    model, x = network().to(dtype), torch.randn(2, 3, 40, dtype=dtype)
+    expected, weight = model(x), weakref.ref(model[0].weight)
+    assert convert(model) is model
+    assert type(model[0]) is type(model[2]) is Linear
+    assert weight() is None
+    torch.testing.assert_close(model(x), expected, atol=tolerance, rtol=0)
+
+
+def test_quantised_layers_hold_what_quantize_gives():
+    layer, x = nn.Linear(40, 8), torch.randn(40)
+    q = tm.quantize(layer.weight, "int4", group=16, axis=1)
+    convert(layer, "int4", group=16, quantize_a="int8")
+    assert torch.equal(layer.weight, torch.from_numpy(q.dequantize()))
+    assert torch.equal(layer(x), tm.matmul(x, tm.pack(q.T), bias=layer.bias, quantize_a="int8"))
+
+
+def test_tied_weights():
+    model = nn.Sequential(nn.Embedding(32, 32), nn.Linear(32, 32), nn.Linear(32, 32))
+    model[1].weight = model[2].weight = model[0].weight
+    tokens = torch.arange(5)
+    expected = model(tokens)
+    torch.testing.assert_close(convert(model)(tokens), expected, atol=1e-3, rtol=1e-5)
+    assert model[1].packed is model[2].packed
+
+
+def test_subclasses_and_hooks_keep_their_behaviour():
+    class Doubled(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model, x = (
+        nn.Sequential(Doubled(40, 40), nn.utils.parametrizations.weight_norm(nn.Linear(40, 40)), network()),
+        torch.randn(6, 40),
+    )
+    model[2][0].register_forward_hook(lambda layer, inputs, result: result + 1)
+    expected = model(x)
+    torch.testing.assert_close(convert(model)(x), expected)
+    assert [type(layer) is Linear for layer in (model[0], model[1], model[2][0])] == [False, False, True]
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_modules_that_read_weights(monkeypatch):
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), 2).eval()
+    x, padding = torch.randn(2, 5, 32), torch.tensor([[False] * 5, [False] * 3 + [True] * 2])
+    expected, layer = model(x, src_key_padding_mask=padding), model.layers[0].linear1
+    direct = nn.functional.linear(x, layer.weight, layer.bias)
+    convert(model)
+    torch.testing.assert_close(nn.functional.linear(x, layer.weight, layer.bias), direct)
+    monkeypatch.delattr(Linear, "_unpacked")
+    torch.testing.assert_close(model(x, src_key_padding_mask=padding)[~padding], expected[~padding])
+    with pytest.raises(TypeError, match="cannot be changed in place"):
+        layer.weight.zero_()
+
+
+def test_copies_and_checkpoints():
+    model, other, x = convert(network(), "int8"), network(), torch.randn(6, 40)
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert torch.equal(twin(x), model(x))
+    plain = network()
+    plain.load_state_dict(model.state_dict())
+    torch.testing.assert_close(plain(x), model(x))
+    model.load_state_dict(other.state_dict())
+    assert torch.equal(model(x), convert(other, "int8")(x))
+    with pytest.raises(RuntimeError, match="0.weight has shape"):
+        model.load_state_dict({"0.weight": torch.ones(2, 2)}, strict=False)
+
+
+def test_gradients_are_refused():
+    layer = convert(nn.Linear(4, 4))
+    with torch.enable_grad():
+        assert not layer(torch.ones(4)).requires_grad
+        with pytest.raises(ValueError, match="torch.no_grad"):
+            layer(torch.ones(4, requires_grad=True))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"format": "int3"}, "int3"),
+        ({"group": 16}, "pass a format"),
+        ({"format": "nf4", "quantize_a": "int8"}, "not scaled small integers"),
+        ({"format": "int8"}, "1.weight is on the device meta"),
+    ],
+)
+def test_a_refused_model_is_unchanged(options, message):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4, device="meta"))
+    with pytest.raises(ValueError, match=message):
+        convert(model, **options)
+    assert type(model[0]) is nn.Linear
+
+
+def test_the_example_on_a_small_language_model():
+    transformers = pytest.importorskip("transformers", reason="transformers is not installed")
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "smollm.py"))
+    converted, perplexity = example["converted"], example["perplexity"]
+    sizes = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=2, tie_word_embeddings=True, initializer_range=0.1)
+    model, prompt = transformers.LlamaForCausalLM(config).eval(), torch.randint(3, 96, (1, 8))
+    writing = {"min_new_tokens": 24, "max_new_tokens": 24, "do_sample": False}
+    tokens = model.generate(prompt, **writing)
+    assert torch.equal(converted(model).generate(prompt, **writing), tokens)
+
+    int8, int4 = converted(model, "int8", quantize_a="int8"), converted(model, "int4")
+    assert not any(isinstance(layer, nn.Linear) for layer in int8.modules())
+    assert perplexity(int8, tokens) == pytest.approx(perplexity(model, tokens), rel=0.02)
+    assert perplexity(int4, tokens) == pytest.approx(perplexity(example["dequantized"](model, int4), tokens), rel=1e-4)
+    assert example["weight_bytes"](int4) < example["weight_bytes"](int8) < example["weight_bytes"](model) / 2
+    assert len(example["speeds"](int8, prompt)) == 2
