@@ -23,7 +23,7 @@ def fewest_rounds(monkeypatch):
     ("words", "cause"),
     [
         ("frobnicate", "frobnicate"),
-        ("matmul a.npy", "B.npy"),
+        ("matmul a.npy", "'B'"),
         ("matmul a.npy b.npy", "--output"),
         ("info --fast", "--fast"),
         ("info --isa z80", "z80"),

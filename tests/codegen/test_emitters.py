@@ -220,7 +220,9 @@ def test_mma_with_constant_extents_starts_from_c(isa, name, shape):
 @pytest.mark.parametrize("name", ["float32", "int8"])
 @pytest.mark.parametrize("lanes", ["n", "k"])
 def test_fold_sees_each_block_at_its_place(isa, name, lanes):
-    element, step, layout = ELEMENTS[name], step_of(isa, name), "outer" if lanes == "n" else "k"
+    element, layout = ELEMENTS[name], "outer" if lanes == "n" else "k"
+    steps = isa.steps_for(element, element, ELEMENTS[SUMS[name]])
+    step = next(step for step in steps if step.multiply and not step.b.zero_point)  # or the fold must cancel that
     program, total = Program(step.unit), ELEMENTS["float32" if element.is_float else "int64"]
     scalar = register_type(total)
 
