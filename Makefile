@@ -7,13 +7,17 @@ OLDEST := $(VENV)-llvmlite-$(OLDEST_LLVMLITE)
 CORE_TESTS := tests/ir tests/isa/test_assembly.py tests/gemm/test_matmul_tour.py tests/gemm/test_matmul_threads.py \
 	tests/quant/test_scaled_tour.py tests/language/test_kernel_examples.py
 
-.PHONY: demo test test-arm test-oldest test-wheel soak lint bench
+.PHONY: demo test test-other-sets test-arm test-oldest test-wheel soak lint bench
 
 demo: $(VENV)/.installed
 	$(BIN)/tilemma demo $(ARGS)
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n auto $(ARGS)
+
+# What `test` runs on this CPU's best instruction set alone, on the rest of them.
+test-other-sets: $(VENV)/.installed-dev
+	$(BIN)/pytest -n auto --other-sets $(ARGS)
 
 # Off Arm, this builds an emulated Python in .venv-arm, which takes micromamba and apt.
 test-arm: $(VENV)/.installed-dev

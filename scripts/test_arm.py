@@ -1,4 +1,4 @@
-"""Run the tests marked `emulated` on each kind of Arm CPU under qemu, or natively on an Arm host.
+"""Run the tests marked `every_set` on each kind of Arm CPU under qemu, or natively on an Arm host.
 
 Usage: python scripts/test_arm.py [--only NAME]... [PYTEST OPTIONS]
 """
@@ -19,8 +19,8 @@ PROJECT = Path(__file__).resolve().parent.parent
 QEMU = PROJECT / ".venv-arm/qemu/bin/qemu-execve-aarch64"
 OLDEST_QEMU = 10  # 7.2 computes SME's int8 outer products wrongly
 # Naming the files spares collecting the rest, which is slow under emulation.
-FILES = sorted(str(path) for path in PROJECT.glob("tests/**/test_*.py") if "mark.emulated" in path.read_text("utf-8"))
-PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "emulated", *FILES]
+FILES = sorted(str(path) for path in PROJECT.glob("tests/**/test_*.py") if "mark.every_set" in path.read_text("utf-8"))
+PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "every_set", *FILES]
 TIME_LIMIT = 600
 
 

@@ -20,6 +20,7 @@ settings.load_profile("tilemma")
 def pytest_addoption(parser):
     group = parser.getgroup("tilemma")
     group.addoption("--isa", action="append", default=[], help="test this instruction set alone; may be repeated")
+    group.addoption("--other-sets", action="store_true", help="run what is left out by default, and only that")
     group.addoption("--streaming-bytes", type=int, help="stop unless SME's streaming vector length is this")
     group.addoption("--hide-arm-feature", action="append", default=[], help="act as if this feature were absent")
 
@@ -40,9 +41,13 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not (wanted := config.getoption("isa")):
-        return
-    unwanted = {item for item in items if _isa_of(item) in INSTRUCTION_SETS.keys() - wanted}
+    if wanted := config.getoption("isa"):
+        unwanted = {item for item in items if _isa_of(item) in INSTRUCTION_SETS.keys() - wanted}
+    else:
+        # Each set compiles its own kernels, which is where the time goes, so only the best one gets every test.
+        others = available_isas()[1:]
+        slow = {item for item in items if _isa_of(item) in others and not item.get_closest_marker("every_set")}
+        unwanted = set(items) - slow if config.getoption("other_sets") else slow
     config.hook.pytest_deselected(items=list(unwanted))
     items[:] = [item for item in items if item not in unwanted]
 

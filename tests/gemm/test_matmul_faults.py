@@ -16,14 +16,14 @@ def constant_product(size, k, left, right, **options):
     return tm.matmul(np.full((size, k), left), np.full((k, size), right), **options)
 
 
-@pytest.mark.emulated
+@pytest.mark.every_set
 @sizes
 def test_pairs_of_int8_products_do_not_saturate(isa, size):
     assert (constant_product(size, 2, np.uint8(255), np.int8(127)) == 64770).all()
     assert (constant_product(size, 2, np.int8(127), np.uint8(255)) == 64770).all()
 
 
-@pytest.mark.emulated
+@pytest.mark.every_set
 @sizes
 def test_minus_128_keeps_its_sign(isa, size):
     assert (constant_product(size, 32, np.int8(-128), np.int8(-1)) == 4096).all()
@@ -49,7 +49,7 @@ def test_an_empty_k_gives_zeros(isa, dtype, dirt):
     assert (out == 0).all()
 
 
-@pytest.mark.emulated
+@pytest.mark.every_set
 @pytest.mark.parametrize("dtype", ["float64", "float32", "bfloat16", "float16"])
 def test_a_k_tail_picks_up_no_neighbouring_nan(isa, dtype):
     a, b = np.ones((4, 33), dtype), np.ones((34, 16), dtype)

@@ -8,7 +8,7 @@ from support import assert_product, guarded, random_array
 import tilemma as tm
 from tilemma.runtime.cpu import host_cpu
 
-pytestmark = pytest.mark.emulated
+pytestmark = pytest.mark.every_set
 
 PAIRS = [
     ("float64", "float64"),

@@ -85,7 +85,7 @@ def run_around(product, emit, *arrays):
     return native(ctypes.CFUNCTYPE(None)(product), *(array.ctypes.data for array in arrays))
 
 
-@pytest.mark.emulated
+@pytest.mark.every_set
 @needs_sme
 def test_flags_and_callee_saved_registers_survive(product):
     def emit(function, call_product, source, target):
@@ -101,7 +101,7 @@ def test_flags_and_callee_saved_registers_survive(product):
     np.testing.assert_array_equal(target, source)
 
 
-@pytest.mark.emulated
+@pytest.mark.every_set
 @needs_sme
 def test_a_callers_dormant_za_is_saved(product):
     side = host_cpu().streaming_bytes
@@ -120,7 +120,7 @@ def test_a_callers_dormant_za_is_saved(product):
     np.testing.assert_array_equal(saved, data)
 
 
-@pytest.mark.emulated
+@pytest.mark.every_set
 @needs_sme
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a thread change its vector length")
 def test_a_thread_with_another_vector_length_is_refused(product):

@@ -24,7 +24,7 @@ both_ways = pytest.mark.parametrize("interpreted", [False, True])
 
 
 @both_ways
-@pytest.mark.parametrize("dtype", [pytest.param("float32", marks=pytest.mark.emulated), "bfloat16", "int8"])
+@pytest.mark.parametrize("dtype", [pytest.param("float32", marks=pytest.mark.every_set), "bfloat16", "int8"])
 def test_gemm(isa, dtype, interpreted):
     rng = np.random.default_rng(0)
     a, b = guarded(random_array(rng, (75, 531), dtype)), guarded(random_array(rng, (531, 141), dtype))

@@ -80,7 +80,7 @@ integer_cases = pytest.mark.parametrize(("kind", "group", "rows", "is_packed"), 
 float_cases = pytest.mark.parametrize(("kind", "group", "rows", "is_packed", "strategy"), FLOAT_CASES)
 
 
-@pytest.mark.emulated
+@pytest.mark.every_set
 @integer_cases
 def test_int8_activations(isa, kind, group, rows, is_packed):
     plan = check(kind, group, rows, is_packed, "int8")
@@ -88,7 +88,7 @@ def test_int8_activations(isa, kind, group, rows, is_packed):
     assert ("mopa" in plan.instruction) == (isa == "sme" and rows > 1)
 
 
-@pytest.mark.emulated
+@pytest.mark.every_set
 @float_cases
 def test_float32_activations(isa, kind, group, rows, is_packed, strategy):
     assert check(kind, group, rows, is_packed, None).strategy == strategy

@@ -136,7 +136,7 @@ def test_detected_features_choose_the_best_set(architecture, features, streaming
     assert runnable_on(recorded)[0].name == best
 
 
-@pytest.mark.emulated
+@pytest.mark.every_set
 @pytest.mark.skipif((platform.system(), platform.machine()) != ("Linux", "aarch64"), reason="needs aarch64 Linux")
 def test_arm_features_agree_with_the_kernel():
     flags = re.search(r"^Features\s*:(.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)[1].split()

@@ -39,7 +39,7 @@ def test_copies_move_every_bit_for_any_depth_and_strides(atom, is_b, panels, k, 
     check_packing(atom, is_b, panels, k, arrange)
 
 
-@pytest.mark.emulated
+@pytest.mark.every_set
 def test_native_atoms_pack_both_operands(isa):
     check_packing(tm.best_atom(np.int8, np.int8), False, 2, 19, np.ascontiguousarray)
     check_packing(tm.best_atom(np.int8, np.int8), True, 2, 19, np.ascontiguousarray)

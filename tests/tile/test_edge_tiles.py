@@ -78,7 +78,7 @@ def test_a_ragged_product_with_each_new_atom(name):
     check_product(getattr(atoms, f"MMA_16x64x{name}"))
 
 
-@pytest.mark.emulated
+@pytest.mark.every_set
 @pytest.mark.parametrize("dtypes", [("bfloat16", "bfloat16"), ("uint8", "int8")], ids="-".join)
 def test_a_ragged_product_with_the_best_atom(dtypes, isa):
     atom = tm.best_atom(*dtypes)

@@ -33,7 +33,7 @@ def test_every_mma_case_is_found():
     assert len(MMA_CASES) >= 17
 
 
-@pytest.mark.emulated
+@pytest.mark.every_set
 @pytest.mark.parametrize("case", MMA_CASES, ids=lambda case: case["name"])
 def test_mma_matches_kupl(case, arrays, isa):
     operands = case["operands"]

@@ -112,7 +112,7 @@ def test_operands_may_be_broadcast_and_read_only(isa):
     assert_array_equal(run(tiled, *map(make_tensor, (a, b, c))), exact(a, b, c))
 
 
-@pytest.mark.emulated
+@pytest.mark.every_set
 def test_a_tile_goes_straight_into_a_wider_matrix(isa):
     tiled = make_tiled_mma(F64, (1, 1, 3))
     a, b, c = whole_numbers(tiled)
@@ -122,7 +122,7 @@ def test_a_tile_goes_straight_into_a_wider_matrix(isa):
     assert_array_equal(wide, expected)
 
 
-@pytest.mark.emulated
+@pytest.mark.every_set
 def test_float64_fuses_each_term_in_rising_k(isa):
     tiled, random = make_tiled_mma(F64, (1, 1, 70)), np.random.default_rng(1)
     a, b, c = (random.normal(size=shape) for shape in ((32, 70), (70, 16), (32, 16)))
@@ -134,7 +134,7 @@ def test_float64_fuses_each_term_in_rising_k(isa):
         assert result[row, row % 16] == total
 
 
-@pytest.mark.emulated
+@pytest.mark.every_set
 @pytest.mark.parametrize("atom", [atoms.MMA_16x64x4_INT8INT8INT32, atoms.MMA_32x32x4_INT8INT8INT32], ids=str)
 def test_int8_sums_wrap_and_never_saturate(atom, isa):
     tiled = make_tiled_mma(atom, (1, 1, 8))
