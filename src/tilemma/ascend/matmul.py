@@ -23,8 +23,8 @@ from tilemma.ascend.rules import (
 )
 from tilemma.ascend.tiling import TCubeTiling
 from tilemma.ascend.walk import Tile, Visit, Walk
+from tilemma.formats.dense import Array
 from tilemma.gemm.prepared import Sums
-from tilemma.gemm.stored import Array
 from tilemma.isa.registry import forced_isa
 
 _INTERLEAVED = (LayoutMode.BSNGD, LayoutMode.SBNGD)

@@ -13,10 +13,10 @@ from tilemma.ascend.rules import Pitches
 from tilemma.ascend.scales import scale_table
 from tilemma.ascend.walk import Visit
 from tilemma.codegen.store import Combination
+from tilemma.formats.dense import Array
 from tilemma.formats.elements import FLOAT16, FLOAT32, FLOAT64, INT8, INT32, Element, element_of
 from tilemma.gemm.prepared import Sums
 from tilemma.gemm.sizes import round_up
-from tilemma.gemm.stored import Array
 from tilemma.gemm.transfer import Transfer, transfer_routine, window
 from tilemma.isa.base import VectorUnit
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from tilemma.formats.dense import Array
 from tilemma.gemm.operands import as_array
-from tilemma.gemm.stored import Array
 
 Strides = tuple[int, int, int, int]
 """The layout `(rows, (group, groups)):(row, (column, group stride))` as row, column, group and group stride.

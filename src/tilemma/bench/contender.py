@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tilemma.bench.problem import Array
+from tilemma.formats.dense import Array
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from tilemma.bench.contender import Contender
-from tilemma.bench.problem import Array, Problem
+from tilemma.bench.problem import Problem
+from tilemma.formats.dense import Array
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,9 @@ from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
 
 from tilemma.bench.suite import DTYPE_NAMES, Row, Scaling
-
-Array = NDArray[Any]
+from tilemma.formats.dense import Array
 
 # Rounding error allowed, in units of the accumulator's epsilon times |row of a| · |column of b|.
 _SUM_TOLERANCE = 8

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from tilemma.formats.dense import Array
 from tilemma.gemm.quantized import QuantizedMatrix
-from tilemma.gemm.stored import Array
 from tilemma.quant.files import opened
 from tilemma.quant.gguf import from_gguf
 

@@ -10,7 +10,7 @@ import tilemma as tm
 from tilemma.cli.files import read_operand
 from tilemma.cli.options import IsaOption, forced_isa, parse_dtype, parse_number
 from tilemma.cli.terminal import one_line
-from tilemma.gemm.stored import Array
+from tilemma.formats.dense import Array
 from tilemma.quant.atomic import replacing
 
 

@@ -13,8 +13,8 @@ from rich.progress import Progress
 import tilemma as tm
 from tilemma.cli.options import IsaOption, forced_isa
 from tilemma.cli.terminal import one_line
+from tilemma.formats.dense import Array
 from tilemma.formats.quantized import Group, checked_group, format_of
-from tilemma.gemm.stored import Array
 from tilemma.quant.container import Tensor
 from tilemma.quant.entries import Entry, QuantizedEntry
 from tilemma.quant.files import creating, opened

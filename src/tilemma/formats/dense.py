@@ -5,8 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+Array = NDArray[Any]
 
-def dense_array(given: object, name: str) -> NDArray[Any]:
+
+def dense_array(given: object, name: str) -> Array:
     """`numpy.asarray`, which by itself drops a mask and wraps a sparse matrix as one object."""
     try:
         array = np.asarray(given)

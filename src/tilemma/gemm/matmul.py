@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from tilemma.formats.dense import Array
 from tilemma.gemm.call import call_record
 from tilemma.gemm.driver import CALL, launcher
 from tilemma.gemm.fingerprint import OVERLAPS, fingerprinter
@@ -16,7 +17,7 @@ from tilemma.gemm.options import Factors, Options, checked_options
 from tilemma.gemm.planner import plan
 from tilemma.gemm.problem import Matrix
 from tilemma.gemm.records import dequantized
-from tilemma.gemm.stored import Array, StoredMatrix
+from tilemma.gemm.stored import StoredMatrix
 from tilemma.isa.registry import current_isa, forced_isa
 from tilemma.runtime import openmp, pool
 from tilemma.runtime.cpu import host_cpu
@@ -69,6 +70,8 @@ _calls: dict[tuple[object, ...], _Call] = {}
 _plain_calls: dict[tuple[object, ...], _Call] = {}  # those with default options, an array result and no overlap
 _layer_calls: dict[tuple[object, ...], tuple[_Call, Matrix]] = {}  # by the `id` of the Matrix, which they keep alive
 _forced_isa, _empty = forced_isa.get, np.empty
+# Several times quicker than `isinstance` with an abstract class.
+_is_stored: Callable[[type], bool] = lru_cache(maxsize=64)(lambda kind: issubclass(kind, StoredMatrix))
 
 
 def matmul(
@@ -221,12 +224,6 @@ def _multiply_in_strips(
         offset = None if bias is None else np.broadcast_to(bias, shape)[part]
         _multiply(as_operand(strip, "a"), b, result[part], offset, options, factors, threads, tensors)
     return result
-
-
-@lru_cache(maxsize=64)
-def _is_stored(kind: type) -> bool:
-    """Several times quicker than `isinstance` with an abstract class."""
-    return issubclass(kind, StoredMatrix)
 
 
 def _remember(calls: dict[tuple[object, ...], _Kept], key: tuple[object, ...], call: _Kept) -> None:

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilemma.formats.dense import dense_array
+from tilemma.formats.dense import Array, dense_array
 from tilemma.formats.elements import FLOAT32, Element, dtype_named, element_of
 from tilemma.formats.records import Records
 from tilemma.gemm.dtypes import types_for
 from tilemma.gemm.options import Options
 from tilemma.gemm.problem import BatchAxis, Epilogue, Matrix, Problem
-from tilemma.gemm.stored import Array, StoredMatrix
+from tilemma.gemm.stored import StoredMatrix
 from tilemma.layout.layout import Layout, overlaps_itself
 from tilemma.runtime.foreign import is_tensor, view_dlpack, view_tensor
 

@@ -13,13 +13,14 @@ import numpy as np
 
 from tilemma.codegen.copy import CACHE_LINE
 from tilemma.codegen.mma import Schedule
+from tilemma.formats.dense import Array
 from tilemma.formats.elements import Element
 from tilemma.gemm.driver import CALL
 from tilemma.gemm.problem import Matrix
 from tilemma.gemm.routines import Kernel, Packer, check_routine, kernel_routine, packer_routine
 from tilemma.gemm.sizes import ceil_div, odd_lines, round_up
 from tilemma.gemm.storage import Storage, storage_of
-from tilemma.gemm.stored import Array, aligned_zeros
+from tilemma.gemm.stored import aligned_zeros
 from tilemma.ir import I64, VOID, Module, Record, Value, minimum
 from tilemma.ir.record import Fields
 from tilemma.isa.base import InstructionSet

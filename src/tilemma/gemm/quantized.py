@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tilemma.formats.dense import Array
 from tilemma.formats.elements import dtype_named
 from tilemma.formats.gguf import GGUF_RECORDS
 from tilemma.formats.quantized import Codebook, Group, block_of, checked_axis, checked_group, format_of, is_own
@@ -15,7 +16,7 @@ from tilemma.gemm.parts import E8M0_BIAS, Parts, checked_codes, checked_factors,
 from tilemma.gemm.problem import Matrix
 from tilemma.gemm.records import dequantized, records_matrix
 from tilemma.gemm.sizes import ceil_div
-from tilemma.gemm.stored import Array, StoredMatrix
+from tilemma.gemm.stored import StoredMatrix
 
 
 class QuantizedMatrix(StoredMatrix):

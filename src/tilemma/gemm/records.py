@@ -2,13 +2,14 @@
 
 import numpy as np
 
+from tilemma.formats.dense import Array
 from tilemma.formats.elements import FLOAT32
 from tilemma.formats.records import PANEL, Records
 from tilemma.gemm.problem import Matrix
 from tilemma.gemm.routines import Packer, record_fields, run_packer
 from tilemma.gemm.sizes import ceil_div
 from tilemma.gemm.storage import Storage, storage_of
-from tilemma.gemm.stored import Array, aligned_zeros
+from tilemma.gemm.stored import aligned_zeros
 from tilemma.isa.registry import current_isa
 
 _ELEMENTS_PER_CALL = 1 << 24  # signals are handled between calls

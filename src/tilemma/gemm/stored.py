@@ -4,12 +4,10 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tilemma.codegen.copy import CACHE_LINE
+from tilemma.formats.dense import Array as Array
 from tilemma.gemm.problem import Matrix
-
-Array = NDArray[Any]
 
 
 class StoredMatrix(ABC):

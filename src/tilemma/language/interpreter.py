@@ -5,14 +5,13 @@ from typing import Any, cast
 
 import numpy as np
 
+from tilemma.formats.dense import Array
 from tilemma.formats.elements import Element, dtype_named
 from tilemma.ir import Index
 from tilemma.language.machine import Body, Machine
 from tilemma.language.numbers import wrapped
 from tilemma.language.values import BOOLEAN, Expression, Number, Ref, Term, tile_shape, working
 from tilemma.tile.atoms import MmaAtom
-
-Array = np.ndarray[Any, Any]
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "+": np.add,

@@ -11,8 +11,8 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from tilemma.formats.dense import Array
 from tilemma.formats.elements import dtype_named
-from tilemma.gemm.stored import Array
 
 # The file's name for each type: NumPy's name, and its size.
 _TYPES = {

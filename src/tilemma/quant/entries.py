@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilemma.formats.dense import Array
 from tilemma.formats.gguf import GGUF_RECORDS
 from tilemma.formats.quantized import FORMATS, Codebook, Group, block_of, checked_group, format_of
 from tilemma.gemm.quantized import QuantizedMatrix
 from tilemma.gemm.sizes import ceil_div
-from tilemma.gemm.stored import Array
 from tilemma.quant.container import Tensor, are_sizes
 from tilemma.quant.gguf import from_blocks, row_bytes
 

@@ -9,8 +9,8 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from tilemma.formats.dense import Array
 from tilemma.gemm.quantized import QuantizedMatrix
-from tilemma.gemm.stored import Array
 from tilemma.quant.atomic import replacing
 from tilemma.quant.container import Reader, Tensor, Writer, parse_object
 from tilemma.quant.entries import Entry, QuantizedEntry

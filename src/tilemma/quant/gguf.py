@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from tilemma.formats.dense import Array
 from tilemma.formats.elements import dtype_named
 from tilemma.formats.gguf import GGUF_RECORDS
 from tilemma.gemm.quantized import QuantizedMatrix
-from tilemma.gemm.stored import Array
 
 _PLAIN_TYPES = {
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from tilemma.codegen.quantize import Lanes, emit_codes, emit_ranges
 from tilemma.codegen.view import Axis, View
+from tilemma.formats.dense import Array
 from tilemma.formats.elements import FLOAT32, UINT32, element_of
 from tilemma.formats.quantized import Codebook, Format, Group, block_of, checked_axis, checked_group, format_of
 from tilemma.formats.records import PANEL, WORD, Records
@@ -20,7 +21,7 @@ from tilemma.gemm.quantized import QuantizedMatrix
 from tilemma.gemm.routines import Packer, run_packer
 from tilemma.gemm.sizes import round_up
 from tilemma.gemm.storage import Storage, storage_of
-from tilemma.gemm.stored import Array, aligned_zeros
+from tilemma.gemm.stored import aligned_zeros
 from tilemma.ir import PTR, VOID, Module, Record, minimum
 from tilemma.isa.base import VectorUnit
 from tilemma.isa.registry import current_isa

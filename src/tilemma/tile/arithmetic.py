@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
 from tilemma.codegen.convert import convert
 from tilemma.codegen.view import Axis, View
+from tilemma.formats.dense import Array
 from tilemma.formats.elements import FLOAT32, Element, element_of
 from tilemma.ir import Module, Value
 from tilemma.isa.base import InstructionSet
@@ -67,7 +68,7 @@ class Expression(Arithmetic):
         object.__setattr__(self, "shape", left.shape)
         object.__setattr__(self, "dtype", left.dtype)
 
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("an expression has no memory to view; assign it to a tensor, or allow a copy")
         result = np.empty(self.shape, self.dtype)
@@ -77,7 +78,7 @@ class Expression(Arithmetic):
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.dtype} {self.shape}>"
 
-    def _write(self, target: NDArray[Any]) -> None:
+    def _write(self, target: Array) -> None:
         """`target` has our shape and dtype, and its elements are distinct and writable."""
         if target.size == 0:
             return
@@ -123,7 +124,7 @@ def _operand(other: Any, partner: Arithmetic) -> Any:
     return other.view() if isinstance(other, np.ndarray) else other  # which reshaping theirs cannot change
 
 
-def _scalar(number: Any, element: Element, dtype: np.dtype[Any]) -> NDArray[Any]:
+def _scalar(number: Any, element: Element, dtype: np.dtype[Any]) -> Array:
     is_integer = isinstance(number, int | np.integer)
     is_real = isinstance(number, float | np.floating) or (isinstance(number, np.generic) and number.dtype == dtype)
     if not (is_integer or (is_real and element.is_float)):
@@ -136,7 +137,7 @@ def _scalar(number: Any, element: Element, dtype: np.dtype[Any]) -> NDArray[Any]
     return np.array(int(number), dtype)
 
 
-def _crosses(target: NDArray[Any], operand: NDArray[Any]) -> bool:
+def _crosses(target: Array, operand: Array) -> bool:
     """Whether writing one element might change an operand's element at another position."""
     if not np.may_share_memory(target, operand):
         return False

@@ -3,8 +3,9 @@
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
+from tilemma.formats.dense import Array
 from tilemma.layout.layout import Layout, extents
 from tilemma.layout.slicing import Mode, joined, select
 from tilemma.layout.tuples import Underscore, checked_int, leaves, modes, tuple_text
@@ -40,7 +41,7 @@ class EdgeTile(Tensor):
             return
         target._inside[...] = checked_value(value, self.dtype, target.shape)[tuple(map(slice, target.valid))]
 
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError(
                 f"an edge tile, valid for {self.valid} of {self.shape}, cannot become an array without a copy"

@@ -2,10 +2,11 @@
 
 import math
 import warnings
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from tilemma.formats.dense import Array
 from tilemma.isa.registry import current_isa, forced_isa
 from tilemma.layout.layout import Layout, size
 from tilemma.tile.accumulator import Accumulator, this_thread
@@ -162,7 +163,7 @@ def _check_store(tiled: TiledStore, d: Tensor, held: str) -> None:
         raise ValueError("there is nothing to store: call mma first, in this thread, and store each result once")
 
 
-def _prepare_and_store(tiled: TiledStore, d: Tensor, sums: np.ndarray[Any, Any]) -> None:
+def _prepare_and_store(tiled: TiledStore, d: Tensor, sums: Array) -> None:
     target = d if d.valid == d.shape and nested_strides(d.layout, *tiled.atom.shape) else _scratch(d, _row_major(d))
     write = transfer_call(current_isa(), tiled, target.layout, is_store=True)
     remember(_prepared_stores, (tiled._signature, target._signature), write)

@@ -4,8 +4,8 @@ from typing import Any, Self, SupportsIndex
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
-from numpy.typing import NDArray
 
+from tilemma.formats.dense import Array
 from tilemma.layout.layout import Immutable, Layout, reach
 from tilemma.layout.tuples import checked_int
 
@@ -15,7 +15,7 @@ class Pointer(Immutable):
 
     __slots__ = ("_memory", "_origin")
 
-    _memory: NDArray[Any]
+    _memory: Array
     _origin: int
 
     def __new__(cls, buffer: Any, offset: SupportsIndex = 0) -> Self:
@@ -65,7 +65,7 @@ def is_numeric(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "biufc" or dtype.type.__module__ == "ml_dtypes"
 
 
-def checked_array(buffer: Any) -> NDArray[Any]:
+def checked_array(buffer: Any) -> Array:
     """Return a plain array of native numbers over the memory of `buffer`, never a copy."""
     if not isinstance(buffer, np.ndarray):
         try:
@@ -87,7 +87,7 @@ def checked_array(buffer: Any) -> NDArray[Any]:
     return array
 
 
-def own_layout(array: NDArray[Any]) -> tuple[Pointer, Layout]:
+def own_layout(array: Array) -> tuple[Pointer, Layout]:
     """Return an array's layout, and a pointer to its first element in the memory that it spans."""
     itemsize = array.itemsize
     steps = [step for extent, step in zip(array.shape, array.strides, strict=True) if extent > 1]

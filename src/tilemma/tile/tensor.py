@@ -6,9 +6,9 @@ import sys
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
-from tilemma.formats.dense import dense_array
+from tilemma.formats.dense import Array, dense_array
 from tilemma.layout.layout import Layout, extents, overlaps_itself, reach
 from tilemma.layout.slicing import Mode, joined, select
 from tilemma.layout.tuples import Underscore, leaves, modes
@@ -30,9 +30,9 @@ class Tensor(Arithmetic):
     shape: tuple[int, ...]
     valid: tuple[int, ...]  # less than `shape` only in a tile that crosses its tensor's edge
     # Coordinate c is at _memory[_origin + layout(c)]. _memory is 1-D and contiguous, but may be read-only or unaligned.
-    _memory: NDArray[Any]
+    _memory: Array
     _origin: int
-    _start: NDArray[Any]  # _memory from _origin on: native code takes its address
+    _start: Array  # _memory from _origin on: native code takes its address
     _signature: str  # all that a prepared call depends on; a string, because that is the quickest key to look up
 
     def __new__(cls, buffer: Any, layout: Layout | None = None) -> Self:
@@ -96,7 +96,7 @@ class Tensor(Arithmetic):
         self[...] = self * other
         return self
 
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         """Return the logical array: a view where strides can describe it, else a copy."""
         by_leaf = self._by_leaf()
         array = by_leaf.reshape(self.shape)
@@ -141,7 +141,7 @@ class Tensor(Arithmetic):
         origin = self._origin if 0 in self.shape else self._origin + start
         return Tensor(Pointer(self._memory, origin), Layout(*joined(kept)))
 
-    def _by_leaf(self) -> NDArray[Any]:
+    def _by_leaf(self) -> Array:
         """Return a view with one axis per sub-mode, whose row-major order is that of the logical array."""
         if 0 in self.shape:
             return np.empty(self.shape, self.dtype)
@@ -189,7 +189,7 @@ def _check_fit(pointer: Pointer, layout: Layout) -> None:
         raise ValueError(f"layout {layout} is too large: its size and strides must be at most {limit}")
 
 
-def checked_value(value: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> NDArray[Any]:
+def checked_value(value: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
     """Return a copy of `value`, ready to assign to a tensor of this type and shape."""
     source = _converted(value, dtype)
     try:
@@ -198,7 +198,7 @@ def checked_value(value: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> N
         raise ValueError(f"value has shape {source.shape}, which does not broadcast to {shape}") from None
 
 
-def _converted(value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
+def _converted(value: Any, dtype: np.dtype[Any]) -> Array:
     """Return a copy of `value` as `dtype`. Floats may round; integers must be exact."""
     source = dense_array(value, "value")
     if not is_numeric(source.dtype) or _rank_of_kind(source.dtype) > _rank_of_kind(dtype):
