@@ -1,62 +1,29 @@
 """`matmul`: check and plan a call once, and launch it in well under a microsecond every time after."""
 
-import copy
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from tilemma.formats.dense import Array
-from tilemma.gemm.call import call_record
-from tilemma.gemm.driver import CALL, launcher
+from tilemma.gemm.call_cache import Call, plain_calls, planned_call, remember
 from tilemma.gemm.fingerprint import OVERLAPS, fingerprinter
 from tilemma.gemm.operands import Operand, as_array, as_operand, as_output, describe, needs_dense_a
 from tilemma.gemm.options import Factors, Options, checked_options
-from tilemma.gemm.planner import plan
 from tilemma.gemm.problem import Matrix
 from tilemma.gemm.records import dequantized
 from tilemma.gemm.stored import StoredMatrix
-from tilemma.isa.registry import current_isa, forced_isa
-from tilemma.runtime import openmp, pool
-from tilemma.runtime.cpu import host_cpu
+from tilemma.isa.registry import forced_isa
+from tilemma.runtime import pool
 from tilemma.runtime.foreign import as_tensor, is_tensor, note_write, plain_dtype
-from tilemma.runtime.team import ON_OPENMP
 from tilemma.runtime.threads import checked_threads, get_num_threads
 
-_MOST_CALLS = 4096
 _OVERLAP_EFFORT: Any = 1000  # beyond this NumPy gives up proving two arrays apart, and a temporary result is used
 _STRIP_ELEMENTS = 1 << 20
-# Multiply-adds. Longer products outlast OpenMP's spinning, and only our own pool hears Ctrl-C while it waits.
-_MOST_ON_OPENMP = 1 << 33
 _ONE, _ZERO = 1, 0
 _NO_FACTORS = bytes(16)
-_Kept = TypeVar("_Kept")
-
-
-class _Call:
-    """A checked and planned product, for any arrays with the same fingerprint."""
-
-    __slots__ = ("dtype", "dtypes", "launch", "record", "shape", "threads", "work", "working")
-
-    def __init__(self, a: Operand, b: Operand, out: Array | None, bias: Array | None, options: Options, threads: int):
-        problem, self.shape, self.dtype = describe(a, b, out, bias, options)
-        recipe = plan(problem, current_isa(), host_cpu().caches, threads)
-        self.record, self.launch = call_record(recipe), launcher()
-        self.threads, self.working = recipe.threads, problem.epilogue.working
-        self.dtypes = [array.dtype for array in (a.data, b.data, out, bias) if array is not None]  # see `fingerprinter`
-        self.work = problem.items * problem.rows * problem.columns * problem.depth
-
-    def for_tensors(self) -> "_Call":
-        """The same product on PyTorch's threads."""
-        twin = copy.copy(self)
-        if self.threads > 1 and self.work <= _MOST_ON_OPENMP:
-            openmp.find_in_torch()
-            record = bytearray(self.record)
-            memoryview(record).cast("q")[CALL.offsets["threads"] // 8] |= ON_OPENMP
-            twin.record = bytes(record)
-        return twin
 
 
 def _first_fingerprint(a: object, b: object, out: object, bias: object) -> bytes | None:
@@ -66,9 +33,7 @@ def _first_fingerprint(a: object, b: object, out: object, bias: object) -> bytes
 
 
 _fingerprint: Callable[[object, object, object, object], bytes | None] = _first_fingerprint
-_calls: dict[tuple[object, ...], _Call] = {}
-_plain_calls: dict[tuple[object, ...], _Call] = {}  # those with default options, an array result and no overlap
-_layer_calls: dict[tuple[object, ...], tuple[_Call, Matrix]] = {}  # by the `id` of the Matrix, which they keep alive
+_layer_calls: dict[tuple[object, ...], tuple[Call, Matrix]] = {}  # by the `id` of the Matrix, which they keep alive
 _forced_isa, _empty = forced_isa.get, np.empty
 # Several times quicker than `isinstance` with an abstract class.
 _is_stored: Callable[[type], bool] = lru_cache(maxsize=64)(lambda kind: issubclass(kind, StoredMatrix))
@@ -103,7 +68,7 @@ def matmul(
         threads: The most threads to use, in place of `get_num_threads()`. The result does not depend on it.
     """
     if alpha is _ONE and beta is _ZERO and dtype is activation is quantize_a is None and threads is None:
-        call = _plain_calls.get((_fingerprint(a, b, out, bias), get_num_threads(), _forced_isa()))
+        call = plain_calls.get((_fingerprint(a, b, out, bias), get_num_threads(), _forced_isa()))
         if call is not None:
             result = _empty(call.shape, call.dtype) if out is None else out
             if call.launch(call.record, a, b, result, bias, _NO_FACTORS):
@@ -141,38 +106,14 @@ def _apply_layer(
     if known is None:
         options = checked_options(plain_dtype(dtype), 1, 0, activation, quantize_a)[0]
         left, right = Operand(x, x.shape), Operand(data, b._shape, stored)
-        known = _planned(fingerprint, left, right, None, offset, options, threads, tensors), stored
+        known = planned_call(fingerprint, left, right, None, offset, options, threads, tensors), stored
         if fingerprint:
-            _remember(_layer_calls, key, known)
+            remember(_layer_calls, key, known)
     call = known[0]
     result = _empty(call.shape, call.dtype)
     while not call.launch(call.record, x, data, result, offset, _NO_FACTORS):
         pool.provide(call.threads)
     return as_tensor(result) if tensors else result
-
-
-def _planned(
-    fingerprint: bytes | None,
-    a: Operand,
-    b: Operand,
-    out: Array | None,
-    bias: Array | None,
-    options: Options,
-    threads: int,
-    tensors: bool,
-) -> _Call:
-    plain_key = (fingerprint, threads, _forced_isa())
-    key = (plain_key, options, a[1:], b[1:], tensors)
-    call = _calls.get(key)
-    if call is None:
-        call = _Call(a, b, out, bias, options, threads)
-        call = call.for_tensors() if tensors else call
-        if fingerprint:
-            _remember(_calls, key, call)
-            special = fingerprint[-1] & OVERLAPS or a.stored or b.stored or tensors
-            if options == Options() and call.shape and not special:
-                _remember(_plain_calls, plain_key, call)
-    return call
 
 
 def _multiply(
@@ -187,7 +128,7 @@ def _multiply(
 ) -> Array:
     fingerprint = _fingerprint(a.data, b.data, out, bias)
     may_overlap = fingerprint is None or fingerprint[-1] & OVERLAPS
-    call = _planned(fingerprint, a, b, out, bias, options, threads, tensors)
+    call = planned_call(fingerprint, a, b, out, bias, options, threads, tensors)
     encoded = factors.encoded(call.working) if options.scales or options.adds_old else _NO_FACTORS
     if may_overlap and out is not None and _overlaps(out, a.data, b.data, bias):
         temporary = out.copy("K") if options.adds_old else np.empty_like(out)
@@ -224,12 +165,6 @@ def _multiply_in_strips(
         offset = None if bias is None else np.broadcast_to(bias, shape)[part]
         _multiply(as_operand(strip, "a"), b, result[part], offset, options, factors, threads, tensors)
     return result
-
-
-def _remember(calls: dict[tuple[object, ...], _Kept], key: tuple[object, ...], call: _Kept) -> None:
-    if len(calls) >= _MOST_CALLS:
-        calls.clear()
-    calls[key] = call
 
 
 def _overlaps(out: Array, *inputs: Array | None) -> bool:
