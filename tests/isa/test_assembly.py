@@ -22,6 +22,7 @@ from tilemma.isa.registry import INSTRUCTION_SETS
 from tilemma.runtime.compiler import HOST_ARCHITECTURE, Routine
 from tilemma.runtime.cpu import DEFAULT_CACHES
 from tilemma.runtime.symbols import C_SYMBOLS, PYTHON_SYMBOLS
+from tilemma.tile.routines import packing_routine
 
 # Least first, so that code which several sets share is read as the least of them compiles it.
 SETS = {f"generic-{architecture}": generic_for(architecture) for architecture in ("x86_64", "aarch64")}
@@ -220,6 +221,10 @@ def test_packers(name, dtypes):
         assert_needs_only_ours(routine)
         assert_within_set(assembly_of(routine), SETS[name].target)
         assert not re.search(SCALABLE, assembly_of(routine))
+
+
+def test_a_tiled_copy_needs_only_our_symbols(name):
+    assert_needs_only_ours(packing_routine(SETS[name], size=1, width=16, group=4, dense_axis="k"))
 
 
 @pytest.mark.parametrize(

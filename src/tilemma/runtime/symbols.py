@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 PYTHON_SYMBOLS = (
+    "PyBool_FromLong",
     "PyBytes_FromStringAndSize",
     "PyErr_CheckSignals",
     "PyErr_SetObject",
