@@ -22,7 +22,7 @@ from tilemma.runtime.threads import checked_threads, get_num_threads
 
 _OVERLAP_EFFORT: Any = 1000  # beyond this NumPy gives up proving two arrays apart, and a temporary result is used
 _STRIP_ELEMENTS = 1 << 20
-_ONE, _ZERO = 1, 0
+_ONE, _ZERO = 1, 0  # the defaults, told by identity: an equal object of another type must still be checked
 _NO_FACTORS = bytes(16)
 
 
@@ -34,7 +34,7 @@ def _first_fingerprint(a: object, b: object, out: object, bias: object) -> bytes
 
 _fingerprint: Callable[[object, object, object, object], bytes | None] = _first_fingerprint
 _layer_calls: dict[tuple[object, ...], tuple[Call, Matrix]] = {}  # by the `id` of the Matrix, which they keep alive
-_forced_isa, _empty = forced_isa.get, np.empty
+_forced_isa, _plain_call, _empty = forced_isa.get, plain_calls.get, np.empty  # spares every call three look-ups
 # Several times quicker than `isinstance` with an abstract class.
 _is_stored: Callable[[type], bool] = lru_cache(maxsize=64)(lambda kind: issubclass(kind, StoredMatrix))
 
@@ -68,7 +68,7 @@ def matmul(
         threads: The most threads to use, in place of `get_num_threads()`. The result does not depend on it.
     """
     if alpha is _ONE and beta is _ZERO and dtype is activation is quantize_a is None and threads is None:
-        call = plain_calls.get((_fingerprint(a, b, out, bias), get_num_threads(), _forced_isa()))
+        call = _plain_call((_fingerprint(a, b, out, bias), get_num_threads(), _forced_isa()))
         if call is not None:
             result = _empty(call.shape, call.dtype) if out is None else out
             if call.launch(call.record, a, b, result, bias, _NO_FACTORS):
