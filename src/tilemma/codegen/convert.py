@@ -5,6 +5,7 @@ from tilemma.ir import F16, F32, F64, I8, I32, U16, U32, Type, Value, minimum, s
 from tilemma.isa.base import VectorUnit, register_type
 
 _INFINITY, _QUIET_NAN, _MAGNITUDE = 0x7F800000, 0x7FC00000, 0x7FFFFFFF
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 
 
 def convert(unit: VectorUnit, value: Value, source: Element, target: Element) -> Value:
@@ -19,6 +20,11 @@ def convert(unit: VectorUnit, value: Value, source: Element, target: Element) ->
     if source.native != target.native:
         value = _convert_native(unit, value, source.native, target.native)
     return _swap_bytes(value) if target.swapped else value
+
+
+def nearest_integers(values: Value) -> Value:
+    """float32 lanes, below 2²² in magnitude, rounded to int32."""
+    return (values + _ROUNDER).view(I32) - values.like(_ROUNDER).view(I32)
 
 
 def _widen_nibbles(stored: Value, source: Element) -> Value:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from tilemma.codegen.convert import convert
+from tilemma.codegen.convert import convert, nearest_integers
 from tilemma.codegen.copy import copy_lanes, emit_copy
 from tilemma.codegen.records import RecordView
 from tilemma.codegen.view import View
@@ -23,7 +23,6 @@ SCALE, START, WEIGHTED = range(3)
 HEADER_BYTES = 12
 _LANES = 8  # every chunk is a whole number of these
 _LARGEST_CODE = 127
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 
 
 @dataclass(frozen=True)
@@ -129,7 +128,7 @@ def emit_quantized_rows(target: GroupedView, source: View, rows: Value, groups: 
             ratios = values / scale.value
             # Zero over zero gives NaN, and a subnormal scale may be too coarse to keep a ratio in range.
             ratios = minimum(maximum(select(ratios.eq(ratios), ratios, 0), -_LARGEST_CODE), _LARGEST_CODE)
-            codes = (ratios + _ROUNDER).view(I32) - ratios.like(_ROUNDER).view(I32)
+            codes = nearest_integers(ratios)
             total.value = total.value + codes
             _write_row(place, row, k, convert(target.unit, codes, INT32, target.element))
         _write_header(place, row, scale.value, total.value, zero)

@@ -2,13 +2,11 @@
 
 from typing import NamedTuple
 
-from tilemma.codegen.convert import convert
+from tilemma.codegen.convert import convert, nearest_integers
 from tilemma.codegen.view import View
 from tilemma.formats.elements import FLOAT32, UINT32
 from tilemma.formats.quantized import TABLE_ENTRIES, Format
 from tilemma.ir import F32, I32, U32, Value, maximum, minimum, select
-
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 
 
 class Lanes(NamedTuple):
@@ -66,13 +64,9 @@ def _encoded(source: View, ratios: Value, zeros: Value, format: Format, steps: V
             )
         return codes
     if format.has_zeros:
-        codes = _rounded(ratios) + _rounded(zeros)
+        codes = nearest_integers(ratios) + nearest_integers(zeros)
         return minimum(maximum(codes, format.lowest), format.highest)
     ratios = minimum(maximum(ratios, -format.largest), format.largest)
     if format.element.is_float:
         return convert(source.unit, ratios, FLOAT32, format.element).cast(U32).view(I32)
-    return _rounded(ratios) + format.bias & 0xFF
-
-
-def _rounded(values: Value) -> Value:
-    return (values + _ROUNDER).view(I32) - values.like(_ROUNDER).view(I32)
+    return nearest_integers(ratios) + format.bias & 0xFF
