@@ -1,1 +1,1 @@
-"""Element types, as data."""
+"""Element types and quantised formats, as data."""

@@ -1,4 +1,4 @@
-"""Turning what a user passes into an array without changing what it means."""
+"""Plain arrays, and turning what a user passes into one without changing what it means."""
 
 from typing import Any
 

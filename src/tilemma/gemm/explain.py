@@ -8,6 +8,7 @@ from tilemma.gemm.operands import as_array, as_operand, as_output, describe, nee
 from tilemma.gemm.options import checked_options
 from tilemma.gemm.planner import Recipe, plan
 from tilemma.gemm.routines import kernel_routine
+from tilemma.gemm.sizes import ceil_div
 from tilemma.gemm.stored import StoredMatrix
 from tilemma.isa.registry import current_isa
 from tilemma.runtime.cpu import host_cpu
@@ -65,7 +66,7 @@ class Plan:
             "blocks": f"{blocks.rows}x{blocks.columns}x{blocks.depth}",
             "packs": " and ".join(packed) or "nothing",
             "threads": self.threads,
-            "scratch": f"{-(-scratch_layout(recipe)[1] // 1024)} KiB a thread",
+            "scratch": f"{ceil_div(scratch_layout(recipe)[1], 1024)} KiB a thread",
         }
         return "\n".join(f"{label:<15}{text}" for label, text in rows.items())
 

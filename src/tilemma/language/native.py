@@ -12,6 +12,7 @@ from typing import Any
 
 from tilemma.codegen.copy import CACHE_LINE
 from tilemma.formats.elements import FLOAT64, INT64
+from tilemma.gemm.sizes import round_up
 from tilemma.ir import I64, PTR, Function, Index, Module, Record, Type, Value, minimum
 from tilemma.isa.base import InstructionSet, VectorUnit
 from tilemma.language import products, vectors
@@ -106,7 +107,7 @@ class Native(Machine):
             self.function.return_()
 
     def reserve(self, nbytes: int) -> Index:
-        start, self._used = self._used, self._used + -(-nbytes // CACHE_LINE) * CACHE_LINE
+        start, self._used = self._used, self._used + round_up(nbytes, CACHE_LINE)
         if self._used > team.SCRATCH_BYTES:
             raise Refusal(
                 f"tiles and scratch tensors need over {team.SCRATCH_BYTES >> 20} MB by here; use smaller ones"

@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from tilemma.codegen.copy import CACHE_LINE, emit_copy
+from tilemma.codegen.copy import emit_copy
 from tilemma.codegen.mma import Product, Schedule, emit_mma
 from tilemma.codegen.view import View
 from tilemma.formats.elements import Element
+from tilemma.gemm.sizes import ceil_div, odd_lines, round_up
 from tilemma.ir import I64, VOID, Index, Type, Value, select
 from tilemma.isa.base import Step
 from tilemma.language.values import Mode, Ref, tile_shape
@@ -58,7 +59,7 @@ def _each_element(machine: Native, target: Ref, source: Ref | None) -> None:
 def emit_multiply(machine: Native, step: Step, sums: Ref, a: Ref, b: Ref) -> None:
     """Operands that the step cannot load as they lie, and edge tiles, are first packed into scratch memory."""
     (rows, depth), columns = tile_shape(a), tile_shape(b)[1]
-    tile = step.tile_within(rows, -(-columns // step.lanes) * step.lanes)
+    tile = step.tile_within(rows, round_up(columns, step.lanes))
     a = _readable(machine, a, _a_is_ready(a, step, tile.rows), _packed_a(step, tile.rows, rows, depth), step.a)
     panels = _panels(tile.columns, step.group, columns, depth, step.b)
     b = _readable(machine, b.transposed, _b_is_ready(b.transposed, step, tile.columns), panels, step.b)
@@ -85,15 +86,16 @@ _Packing = tuple[tuple[Mode, Mode], int]  # the (outer, k) modes of a packed ope
 
 
 def _panels(width: int, group: int, extent: int, depth: int, element: Element) -> _Packing:
-    panel = width * -(-depth // group) * group * element.size
+    panel = width * round_up(depth, group) * element.size
     outer = Mode(extent, panel, None, width, group * element.size)
-    return (outer, Mode(depth, width * group * element.size, None, group, element.size)), panel * -(-extent // width)
+    k = Mode(depth, width * group * element.size, None, group, element.size)
+    return (outer, k), panel * ceil_div(extent, width)
 
 
 def _packed_a(step: Step, height: int, rows: int, depth: int) -> _Packing:
     if step.a_in_panels:
         return _panels(height, step.group, rows, depth, step.a)
-    pitch = -(-depth * step.a.size // CACHE_LINE) * CACHE_LINE | CACHE_LINE
+    pitch = odd_lines(depth * step.a.size)
     return (Mode(rows, pitch), Mode(depth, step.a.size)), pitch * rows
 
 

@@ -130,8 +130,9 @@ def parse_object(text: str | bytes, what: str) -> dict[str, Any]:
 
 def are_sizes(value: object, count: int | None = None) -> bool:
     """Whether parsed JSON is a list of whole numbers, none negative."""
-    is_list = isinstance(value, list) and all(type(each) is int and 0 <= each < 1 << 63 for each in value)
-    return is_list and isinstance(value, list) and count in (None, len(value))
+    if not isinstance(value, list) or count not in (None, len(value)):
+        return False
+    return all(type(each) is int and 0 <= each < 1 << 63 for each in value)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
