@@ -5,7 +5,6 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tilemma.codegen.copy import CACHE_LINE
 from tilemma.formats.dense import Array
 from tilemma.formats.elements import element_of
 from tilemma.formats.quantized import Codebook, Group
@@ -17,8 +16,9 @@ from tilemma.gemm.records import interleaved, separated
 from tilemma.gemm.routines import Packer, run_packer
 from tilemma.gemm.sizes import ceil_div, round_up
 from tilemma.gemm.storage import storage_of
-from tilemma.gemm.stored import StoredMatrix, aligned_zeros
+from tilemma.gemm.stored import StoredMatrix
 from tilemma.isa.registry import current_isa
+from tilemma.runtime.aligned import CACHE_LINE, aligned_zeros
 
 _BLOCK = 384  # columns and k packed in one go: whole panels and groups, few enough pages for the TLB
 

@@ -11,7 +11,6 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from tilemma.codegen.copy import CACHE_LINE
 from tilemma.codegen.mma import Schedule
 from tilemma.formats.dense import Array
 from tilemma.formats.elements import Element
@@ -20,10 +19,10 @@ from tilemma.gemm.problem import Matrix
 from tilemma.gemm.routines import Kernel, Packer, check_routine, kernel_routine, packer_routine
 from tilemma.gemm.sizes import ceil_div, odd_lines, round_up
 from tilemma.gemm.storage import Storage, storage_of
-from tilemma.gemm.stored import aligned_zeros
 from tilemma.ir import I64, VOID, Module, Record, Value, minimum
 from tilemma.ir.record import Fields
 from tilemma.isa.base import InstructionSet
+from tilemma.runtime.aligned import CACHE_LINE, aligned_zeros
 from tilemma.runtime.compiler import Routine
 from tilemma.runtime.cpu import host_cpu
 from tilemma.runtime.entry import as_builtin, entry_function, gil_released, raise_unit_changed, return_none

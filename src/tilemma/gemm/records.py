@@ -9,8 +9,8 @@ from tilemma.gemm.problem import Matrix
 from tilemma.gemm.routines import Packer, record_fields, run_packer
 from tilemma.gemm.sizes import ceil_div
 from tilemma.gemm.storage import Storage, storage_of
-from tilemma.gemm.stored import aligned_zeros
 from tilemma.isa.registry import current_isa
+from tilemma.runtime.aligned import aligned_zeros
 
 _ELEMENTS_PER_CALL = 1 << 24  # signals are handled between calls
 

@@ -1,6 +1,6 @@
 """Arithmetic on block sizes."""
 
-from tilemma.codegen.copy import CACHE_LINE
+from tilemma.runtime.aligned import CACHE_LINE
 
 
 def ceil_div(count: int, divisor: int) -> int:

@@ -3,11 +3,9 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
-import numpy as np
-
-from tilemma.codegen.copy import CACHE_LINE
 from tilemma.formats.dense import Array as Array
 from tilemma.gemm.problem import Matrix
+from tilemma.runtime.aligned import aligned_zeros as aligned_zeros
 
 
 class StoredMatrix(ABC):
@@ -30,9 +28,3 @@ class StoredMatrix(ABC):
         from tilemma.gemm.matmul import matmul  # it imports this module
 
         return matmul(a, self)
-
-
-def aligned_zeros(nbytes: int) -> Array:
-    spare = np.zeros(nbytes + CACHE_LINE, np.uint8)
-    start = -spare.ctypes.data % CACHE_LINE
-    return spare[start : start + nbytes]

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from itertools import count
 from typing import Any
 
-from tilemma.codegen.copy import CACHE_LINE
 from tilemma.formats.elements import Element
 from tilemma.ir import Index
 from tilemma.language import tiles
 from tilemma.language.source import Refusal
 from tilemma.language.values import Expression, Mode, Number, Ref, Term, described, tensors_in, tile_shape
+from tilemma.runtime.aligned import CACHE_LINE
 from tilemma.tile.atoms import MmaAtom
 
 Body = Callable[[Any], None]

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
-from tilemma.codegen.copy import CACHE_LINE
 from tilemma.formats.elements import FLOAT64, INT64
 from tilemma.gemm.sizes import round_up
 from tilemma.ir import I64, PTR, Function, Index, Module, Record, Type, Value, minimum
@@ -20,6 +19,7 @@ from tilemma.language.machine import Body, Machine
 from tilemma.language.source import Refusal
 from tilemma.language.values import BOOLEAN, Expression, Mode, Number, Ref, Term, tile_shape
 from tilemma.runtime import pool, team
+from tilemma.runtime.aligned import CACHE_LINE
 from tilemma.tile.atoms import MmaAtom
 from tilemma.tile.routines import atom_step
 

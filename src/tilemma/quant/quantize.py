@@ -21,11 +21,11 @@ from tilemma.gemm.quantized import QuantizedMatrix
 from tilemma.gemm.routines import Packer, run_packer
 from tilemma.gemm.sizes import round_up
 from tilemma.gemm.storage import Storage, storage_of
-from tilemma.gemm.stored import aligned_zeros
 from tilemma.ir import PTR, VOID, Module, Record, minimum
 from tilemma.isa.base import VectorUnit
 from tilemma.isa.registry import current_isa
 from tilemma.quant.scales import chosen_factors, e8m0_bits, table_steps
+from tilemma.runtime.aligned import aligned_zeros
 from tilemma.runtime.compiler import Routine
 
 _TILE_COLUMNS, _TILE_ELEMENTS = 256, 1 << 18

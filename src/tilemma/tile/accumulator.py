@@ -4,10 +4,7 @@ import math
 import threading
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from tilemma.codegen.copy import CACHE_LINE
+from tilemma.runtime.aligned import aligned_zeros
 from tilemma.tile.tensor import Tensor
 from tilemma.tile.tiled import TiledMma
 
@@ -26,12 +23,7 @@ def make_accumulator(tiled_mma: TiledMma) -> Accumulator:
     if not isinstance(tiled_mma, TiledMma):
         raise TypeError(f"tiled_mma must come from make_tiled_mma(atom, atom_shape), got {tiled_mma!r}")
     shape, (dtype,) = tiled_mma.shape[:2], tiled_mma.store.dtypes
-    return Accumulator(_aligned_zeros(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape))
-
-
-def _aligned_zeros(nbytes: int) -> NDArray[np.uint8]:
-    spare = np.zeros(nbytes + CACHE_LINE, np.uint8)
-    return spare[-spare.ctypes.data % CACHE_LINE :][:nbytes]
+    return Accumulator(aligned_zeros(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape))
 
 
 class HiddenAccumulator:
@@ -44,7 +36,7 @@ class HiddenAccumulator:
         self.reallocate(0)
 
     def reallocate(self, nbytes: int) -> None:
-        self.memory = _aligned_zeros(nbytes)
+        self.memory = aligned_zeros(nbytes)
         self.nbytes = nbytes
         self.holds = ""
 
