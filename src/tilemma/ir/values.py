@@ -182,9 +182,9 @@ class Value:
     def store(self, value: Value) -> None:
         self.function.statement(f"store {value}, {self}, align 1")
 
-    def prefetch(self, *, write: bool = False, locality: int = 3) -> None:
-        """Hint that this address will be used; 3 asks for the nearest cache. It never faults."""
-        flags = ", ".join(f"i32 {flag}" for flag in (int(write), locality, 1))
+    def prefetch(self, *, locality: int = 3) -> None:
+        """Hint that this address will be read; 3 asks for the nearest cache. It never faults."""
+        flags = ", ".join(f"i32 {flag}" for flag in (0, locality, 1))
         self.function.module.declare("llvm.prefetch.p0", "void", "ptr, i32, i32, i32")
         self.function.statement(f"call void @llvm.prefetch.p0({self}, {flags})")
 
