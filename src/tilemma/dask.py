@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tilemma.formats.dense import Array
 from tilemma.formats.elements import dtype_named
 from tilemma.gemm.matmul import matmul as _matmul
 from tilemma.gemm.operands import Operand, as_array, as_operand, describe
 from tilemma.gemm.options import checked_options
-from tilemma.gemm.stored import Array, StoredMatrix
+from tilemma.gemm.stored import StoredMatrix
 from tilemma.runtime.threads import checked_threads
 
 try:

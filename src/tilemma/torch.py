@@ -104,9 +104,9 @@ class Linear(torch.nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         destination[prefix + "weight"] = self._unpacked()
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         _, _, missing, _, errors = rest
         key, shape = prefix + "weight", (self.out_features, self.in_features)
         if key not in state_dict:
@@ -116,7 +116,7 @@ class Linear(torch.nn.Module):
         else:
             setattr(self, "weight", state_dict[key].to("cpu", self._dtype))  # noqa: B010 - mypy sees no setter
         others = {name: value for name, value in state_dict.items() if name != key}
-        super()._load_from_state_dict(others, prefix, *rest)  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(others, prefix, *rest)
 
 
 class _Weight(torch.Tensor):
@@ -137,7 +137,7 @@ class _Weight(torch.Tensor):
             return func(*args, **kwargs or {})
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func._schema.is_mutable and isinstance((kwargs or {}).get("out", args[0]), cls):
             raise TypeError("a converted layer's weight cannot be changed in place; assign a new tensor to it")
         args, kwargs = torch.utils._pytree.tree_map_only(cls, lambda w: w.layer._unpacked(), (args, kwargs or {}))

@@ -4,7 +4,7 @@ from math import gcd, lcm
 
 from tilemma.codegen.view import View
 from tilemma.ir import Index, Type, Value
-from tilemma.runtime.aligned import CACHE_LINE as CACHE_LINE
+from tilemma.runtime.aligned import CACHE_LINE
 
 _LEAST_LOAD = 8  # bytes; narrower loads reach a vector one lane at a time
 _PREFETCH_ROWS = 8  # far enough ahead to cover a miss to memory; hardware prefetchers do not follow large strides

@@ -13,13 +13,13 @@ from dataclasses import dataclass, replace
 from math import lcm
 from typing import Literal, NamedTuple
 
-from tilemma.codegen.copy import CACHE_LINE
 from tilemma.codegen.dot import DotGrid, sum_lanes
 from tilemma.codegen.records import RecordView
 from tilemma.codegen.view import View
 from tilemma.formats.elements import Element
 from tilemma.ir import Function, Index, Value, Variable, minimum, select
 from tilemma.isa.base import Accumulator, Operand, RowSink, Step, Tile, register_type
+from tilemma.runtime.aligned import CACHE_LINE
 
 
 class Schedule(NamedTuple):

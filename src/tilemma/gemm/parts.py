@@ -4,12 +4,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilemma.formats.dense import Array
 from tilemma.formats.elements import FLOAT32, dtype_named, element_of
 from tilemma.formats.quantized import Format, is_real
 from tilemma.formats.records import E8M0, E8M0_HALVED, Factor, Number, Plane, Records
 from tilemma.gemm.operands import as_array
 from tilemma.gemm.sizes import ceil_div
-from tilemma.gemm.stored import Array, aligned_zeros
+from tilemma.runtime.aligned import aligned_zeros
 
 E8M0_BIAS = 127
 _ELEMENTS_AT_ONCE = 1 << 20

@@ -3,9 +3,8 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
-from tilemma.formats.dense import Array as Array
+from tilemma.formats.dense import Array
 from tilemma.gemm.problem import Matrix
-from tilemma.runtime.aligned import aligned_zeros as aligned_zeros
 
 
 class StoredMatrix(ABC):

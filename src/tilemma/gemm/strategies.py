@@ -5,14 +5,14 @@ All of them run the same driver and emitters, and differ in what is packed, how 
 
 from typing import NamedTuple
 
-from tilemma.codegen.copy import CACHE_LINE
 from tilemma.codegen.mma import Schedule
 from tilemma.formats.elements import FLOAT8, Element
 from tilemma.gemm.problem import Matrix, Problem
 from tilemma.gemm.routines import Kernel, Packer
-from tilemma.gemm.sizes import even_share, power_of_two_below
+from tilemma.gemm.sizes import ceil_div, even_share, power_of_two_below
 from tilemma.gemm.storage import Storage, storage_of
 from tilemma.isa.base import InstructionSet, Step, Tile
+from tilemma.runtime.aligned import CACHE_LINE
 from tilemma.runtime.cpu import Caches
 
 _DEPTH_MULTIPLE = 64  # of every block of K, so that none ends inside a step, a stored group or a packer's vector
@@ -146,7 +146,7 @@ def _dots(problem: Problem, isa: InstructionSet, step: Step, caches: Caches) -> 
 def _tiny_stack(problem: Problem, step: Step) -> Method:
     """One kernel, compiled for exactly this size, loops over the stack."""
     rows, columns, depth = problem[:3]
-    vectors = min(-(-columns // step.lanes), step.tile.columns // step.lanes)
+    vectors = min(ceil_div(columns, step.lanes), step.tile.columns // step.lanes)
     tile = Tile(even_share(rows, step.tile.rows, 1), max(vectors, 1) * step.lanes)
     schedule = Schedule(step, tile, unroll=max(depth // step.group, 1))
     kernel = Kernel(schedule, storage_of(problem.a), storage_of(problem.b), shape=(rows, columns, depth))

@@ -9,8 +9,8 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from tilemma.formats.dense import Array
 from tilemma.formats.elements import ELEMENTS, dtype_named
 from tilemma.runtime.symbols import python_api
 
@@ -31,14 +31,14 @@ def is_tensor(thing: object) -> bool:
     return torch is not None and isinstance(thing, getattr(torch, "Tensor", ()))
 
 
-def view_tensor(tensor: Any, name: str) -> NDArray[Any]:
+def view_tensor(tensor: Any, name: str) -> Array:
     if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
         raise ValueError(
             f"{name} requires gradients, which tilemma does not compute; run under torch.no_grad(), or detach it"
         )
     bits, dtype = _carrier(tensor.dtype)
     try:
-        array: NDArray[Any] = tensor.numpy() if bits is None else tensor.view(bits).numpy().view(dtype)
+        array: Array = tensor.numpy() if bits is None else tensor.view(bits).numpy().view(dtype)
         if tensor.data_ptr() or not array.size:
             return array
         reason = "it has no memory"
@@ -47,7 +47,7 @@ def view_tensor(tensor: Any, name: str) -> NDArray[Any]:
     raise _refusal(tensor, name, reason)
 
 
-def as_tensor(array: NDArray[Any]) -> Any:
+def as_tensor(array: Array) -> Any:
     torch = sys.modules["torch"]
     if array.dtype.isbuiltin == 1:
         return torch.from_numpy(array)
@@ -97,7 +97,7 @@ def _refusal(tensor: Any, name: str, reason: str) -> Exception:
     return TypeError(f"{name} is a {tensor.dtype} tensor that cannot be read as an array of numbers: {reason}")
 
 
-def view_dlpack(source: Any, name: str) -> NDArray[Any]:
+def view_dlpack(source: Any, name: str) -> Array:
     exporter = _Relabelled(source)
     try:
         device = int(source.__dlpack_device__()[0]) if hasattr(source, "__dlpack_device__") else 1
@@ -126,11 +126,12 @@ class _Relabelled:
                     self._changed, code.value = (code, code.value), _DLPACK_UNSIGNED
         return capsule
 
-    def restored(self, array: NDArray[Any]) -> NDArray[Any]:
+    def restored(self, array: Array) -> Array:
         if self._changed is None:
             return array
-        code, code.value = self._changed  # `array` keeps the exported record alive
-        return array.view(dtype_named(_DLPACK_NARROW_FLOATS[code.value]))
+        code, original = self._changed  # `array` keeps the exported record alive
+        code.value = original
+        return array.view(dtype_named(_DLPACK_NARROW_FLOATS[original]))
 
 
 @cache
