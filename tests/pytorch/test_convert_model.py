@@ -11,8 +11,10 @@ import tilemma as tm
 torch = pytest.importorskip("torch", reason="PyTorch is not installed")
 
 from torch import nn  # noqa: E402
+from torch.nn.utils import prune  # noqa: E402
 
 from tilemma.torch import Linear, convert  # noqa: E402
+from tilemma.torch.weights import Weight  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -44,13 +46,34 @@ def test_quantised_layers_hold_what_quantize_gives():
     assert torch.equal(layer(x), tm.matmul(x, tm.pack(q.T), bias=layer.bias, quantize_a="int8"))
 
 
-def test_tied_weights():
-    model = nn.Sequential(nn.Embedding(32, 32), nn.Linear(32, 32), nn.Linear(32, 32))
+def tied_network():
+    model = nn.Sequential(nn.Embedding(32, 32), nn.Linear(32, 32, bias=False), nn.Linear(32, 32, bias=False))
     model[1].weight = model[2].weight = model[0].weight
-    tokens = torch.arange(5)
+    return model
+
+
+def test_tied_weights():
+    model, tokens = tied_network(), torch.arange(5)
     expected = model(tokens)
     torch.testing.assert_close(convert(model)(tokens), expected, atol=1e-3, rtol=1e-5)
     assert model[1].packed is model[2].packed
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("key", ["0.weight", "2.weight"])
+@pytest.mark.parametrize("copied", [lambda x: x, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_checkpoint_reaches_everything_that_is_tied(mode, key, copied):
+    with mode():
+        model = copied(convert(tied_network()))
+        model.load_state_dict({key: torch.ones(32, 32)}, strict=False)
+        assert (model(torch.arange(5)) == 32 * 32).all()
+        assert model[1].packed is model[2].packed
+
+
+def test_layers_follow_a_tied_embedding():
+    model = convert(tied_network())
+    model[0].weight.fill_(2)
+    assert (model(torch.arange(5)) == 8 * 32 * 32).all()
 
 
 def test_subclasses_and_hooks_keep_their_behaviour():
@@ -76,10 +99,74 @@ def test_modules_that_read_weights(monkeypatch):
     direct = nn.functional.linear(x, layer.weight, layer.bias)
     convert(model)
     torch.testing.assert_close(nn.functional.linear(x, layer.weight, layer.bias), direct)
-    monkeypatch.delattr(Linear, "_unpacked")
+    monkeypatch.delattr(Weight, "unpacked")
     torch.testing.assert_close(model(x, src_key_padding_mask=padding)[~padding], expected[~padding])
-    with pytest.raises(TypeError, match="cannot be changed in place"):
-        layer.weight.zero_()
+
+
+WRITES = [
+    "w.zero_()",
+    "w.data += 1",
+    "w.data = torch.ones(4, 4)",
+    "w.data.copy_(torch.ones(4, 4))",
+    "w[0] = 5",
+    "w.detach().T[1:].mul_(2)",
+    "w.chunk(2)[1].zero_()",
+    "torch._foreach_mul_([w], 2)",
+    "torch.ones(4, 4, out=w)",
+]
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("write", WRITES)
+def test_no_write_to_a_weight_is_lost(write, mode):
+    weight = convert(nn.Linear(4, 4)).weight
+    with mode(), pytest.raises(TypeError, match="cannot be changed in place"):
+        exec(write, {"w": weight, "torch": torch})
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_weight_and_its_views_can_be_read(mode):
+    layer, other = nn.Linear(6, 4), nn.Linear(6, 4)
+    expected = layer.weight.clone()
+    with mode():
+        weight = convert(layer).weight
+        assert torch.equal(weight.data.T[1:].reshape(-1) + 0, expected.T[1:].reshape(-1))
+        assert weight[2].tolist() == weight.detach().numpy()[2].tolist() == expected[2].tolist()
+        for copied in (torch.from_dlpack(weight), copy.deepcopy(weight), pickle.loads(pickle.dumps(weight))):
+            assert type(copied) is torch.Tensor and torch.equal(copied, expected)
+        assert torch.equal(weight.T.contiguous().mul_(2), expected.T * 2)
+        assert not weight.numpy().flags.writeable
+        layer.weight = weight[:2] * 2
+        assert torch.equal(layer.weight, expected[:2] * 2)
+        layer.weight = weight.T
+        assert torch.equal(layer.weight, expected.T)
+    assert (weight.device.type, weight.is_cpu, weight.is_meta) == ("cpu", True, False)
+    with pytest.raises(RuntimeError, match="incompatible tensor type"):
+        other.weight.data = weight
+    other.weight.data = weight.data
+    assert torch.equal(other.weight, expected)
+
+
+def test_a_functional_call_puts_the_weight_back():
+    layer, x = convert(nn.Linear(2, 1, bias=False), "int8"), torch.ones(1, 2)
+    before = layer(x)
+    assert torch.func.functional_call(layer, {"weight": torch.zeros(1, 2)}, (x,)) == 0
+    assert layer(x) == before != 0
+
+
+def test_a_change_of_dtype_reaches_checkpoints():
+    layer = convert(nn.Linear(1, 1, bias=False).bfloat16()).float()
+    layer.load_state_dict({"weight": torch.tensor([[1.003]])})
+    assert layer(torch.ones(1)) == torch.tensor(1.003)
+    assert layer.double().state_dict()["weight"].dtype == torch.float64
+
+
+def test_a_pruned_bias_and_autocast():
+    layer, x = prune.l1_unstructured(nn.Linear(8, 8), "bias", 0.5), torch.randn(3, 8)
+    expected = layer(x)
+    torch.testing.assert_close(convert(layer)(x), expected)
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(layer(x), expected.bfloat16())
 
 
 def test_copies_and_checkpoints():
@@ -93,6 +180,14 @@ def test_copies_and_checkpoints():
     assert torch.equal(model(x), convert(other, "int8")(x))
     with pytest.raises(RuntimeError, match="0.weight has shape"):
         model.load_state_dict({"0.weight": torch.ones(2, 2)}, strict=False)
+
+
+def test_a_compiled_model_calls_its_layers():
+    model = convert(network())
+    compiled = torch.compile(model, backend="eager")
+    with torch.inference_mode():
+        for x in torch.randn(2, 3, 40):
+            assert torch.equal(compiled(x), model(x))
 
 
 def test_gradients_are_refused():

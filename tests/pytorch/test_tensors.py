@@ -168,10 +168,37 @@ assert os.wait()[1] == 0
 """
 
 
+IMPORTING_AFTER_A_FORK = """
+import os, signal, torch
+torch.set_num_threads(2)
+a = torch.ones(600, 600) * 1
+if not os.fork():
+    signal.alarm(20)
+    import tilemma as tm
+    os._exit(int((tm.matmul(a, a, threads=2).numpy() != 600).any()))
+assert os.wait()[1] == 0
+"""
+
+
 @pytest.mark.skipif(sys.platform != "linux" or not torch.backends.openmp.is_available(), reason="needs Linux's OpenMP")
-def test_tensors_use_openmp_except_in_a_forked_child():
+@pytest.mark.parametrize("program", [BORROWING, IMPORTING_AFTER_A_FORK], ids=["imported before", "imported after"])
+def test_tensors_use_openmp_except_in_a_forked_child(program):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("OMP_")}
-    subprocess.run([sys.executable, "-c", BORROWING], check=True, timeout=60, env=environment)
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=60, env=environment)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_what_would_miss_the_product_is_refused():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    x, forward_ad = whole(3, 3), torch.autograd.forward_ad
+    for trace in (torch.jit.trace, lambda function, x: make_fx(function)(x)):
+        with pytest.raises(RuntimeError, match="cannot be traced"):
+            trace(lambda x: tm.matmul(x, x), x)
+    with forward_ad.dual_level():
+        assert torch.equal(tm.matmul(x, x), x @ x)
+        with pytest.raises(ValueError, match="forward-mode gradient"):
+            tm.matmul(x, forward_ad.make_dual(x, x))
 
 
 def test_arrays_never_import_torch():

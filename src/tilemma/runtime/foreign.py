@@ -32,10 +32,15 @@ def is_tensor(thing: object) -> bool:
 
 
 def view_tensor(tensor: Any, name: str) -> Array:
-    if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
+    torch = sys.modules["torch"]
+    if tensor.requires_grad and torch.is_grad_enabled():
         raise ValueError(
             f"{name} requires gradients, which tilemma does not compute; run under torch.no_grad(), or detach it"
         )
+    if torch._C._is_tracing() or (torch._C._len_torch_dispatch_stack() and _is_fx_tracing(torch)):
+        raise RuntimeError("tilemma's products cannot be traced, since the trace would record a result as a constant")
+    if torch.autograd.forward_ad._current_level >= 0 and torch.autograd.forward_ad.unpack_dual(tensor)[1] is not None:
+        raise ValueError(f"{name} carries a forward-mode gradient, which tilemma does not compute; detach it")
     bits, dtype = _carrier(tensor.dtype)
     try:
         array: Array = tensor.numpy() if bits is None else tensor.view(bits).numpy().view(dtype)
@@ -45,6 +50,10 @@ def view_tensor(tensor: Any, name: str) -> Array:
     except (TypeError, RuntimeError) as error:
         reason = str(error).partition("\n")[0]
     raise _refusal(tensor, name, reason)
+
+
+def _is_fx_tracing(torch: Any) -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
 
 
 def as_tensor(array: Array) -> Any:

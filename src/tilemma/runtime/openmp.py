@@ -8,6 +8,7 @@ import ctypes
 import os
 import sys
 from functools import cache
+from pathlib import Path
 
 from tilemma.ir import Record
 from tilemma.runtime.symbols import keep_forever
@@ -18,24 +19,28 @@ ENTRIES = Record(_FUNCTIONS)  # GOMP_parallel is 0 while there is no team to bor
 _entries = (ctypes.c_void_p * len(_FUNCTIONS.split()))()
 keep_forever(_entries)
 ENTRIES_ADDRESS = ctypes.addressof(_entries)
-_is_forked = False
+_FORKED_WITHOUT_EXEC = 0x40  # among the flags in /proc/self/stat
 
 
 @cache
 def find_in_torch() -> None:
     """Fill in the entries, if the PyTorch that is loaded uses OpenMP."""
     torch = sys.modules["torch"]
-    if sys.platform == "linux" and not _is_forked and torch.backends.openmp.is_available():
+    if sys.platform == "linux" and not _is_forked() and torch.backends.openmp.is_available():
         library = ctypes.CDLL(torch._C.__file__)  # a lookup searches its dependencies too
         functions = [getattr(library, name, None) for name in _FUNCTIONS.split()]
         if all(function is not None for function in functions):
             _entries[:] = [ctypes.cast(function or 0, ctypes.c_void_p).value for function in functions]
 
 
+def _is_forked() -> bool:
+    """A forked child would wait for ever for its parent's team. The fork may have come before we were imported."""
+    flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
+    return bool(int(flags) & _FORKED_WITHOUT_EXEC)
+
+
 def _forget() -> None:
-    """A forked child would wait for ever for its parent's team."""
-    global _is_forked
-    _is_forked, _entries[-1] = True, None
+    _entries[-1] = None
 
 
 if hasattr(os, "register_at_fork"):

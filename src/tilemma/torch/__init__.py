@@ -1,0 +1,10 @@
+"""Run a PyTorch model's linear layers on packed or quantised weights, for inference."""
+
+try:
+    from tilemma.torch.layers import Linear, convert
+except ModuleNotFoundError as error:
+    if error.name != "torch":
+        raise
+    raise ModuleNotFoundError("tilemma.torch needs PyTorch; run: pip install torch", name="torch") from None
+
+__all__ = ["Linear", "convert"]
