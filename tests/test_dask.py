@@ -31,7 +31,10 @@ SHAPES = [
 
 
 def chunked(rng, array):
-    return da.from_array(array, tuple(int(rng.integers(1, extent + 2)) for extent in array.shape))
+    """Cut at random places, which may coincide and leave empty chunks."""
+    cuts = [np.sort(rng.integers(0, extent + 1, rng.integers(4))) for extent in array.shape]
+    sizes = (np.diff([0, *places, extent]).tolist() for places, extent in zip(cuts, array.shape, strict=True))
+    return da.from_array(array, tuple(map(tuple, sizes)))
 
 
 @pytest.mark.parametrize("shapes", SHAPES, ids=str)
@@ -45,6 +48,13 @@ def test_any_shapes_and_chunks(shapes, seed):
     lazy = matmul(chunked(rng, a), chunked(rng, b), alpha=3, bias=chunked(rng, bias), activation="relu")
     assert (lazy.shape, lazy.dtype) == (shape, np.int32)
     assert_product(lazy.compute(scheduler="sync"), a, b, alpha=3, bias=bias, activation="relu")
+
+
+def test_one_row_left_by_a_filter():
+    x = da.from_array(np.arange(12, dtype=np.float32).reshape(6, 2), chunks=(2, 2))
+    row, ones = x[x[:, 0] == 4].compute_chunk_sizes(), np.ones((2, 2), np.float32)
+    for b in (ones, tm.pack(ones)):
+        assert matmul(row, b, bias=row).compute(scheduler="sync").tolist() == [[13, 14]]
 
 
 @pytest.mark.parametrize(

@@ -98,7 +98,8 @@ def _chunked(operand: object, name: str) -> da.Array:
     as_array(operand._meta, name)  # refuses masked and sparse chunks
     if np.isnan(operand.shape).any():
         raise ValueError(f"{name} has shape {operand.shape}, with unknown chunk sizes; call its compute_chunk_sizes()")
-    return operand
+    # Filtering leaves empty chunks, and Dask repeats an axis of length 1 for each of them when it broadcasts.
+    return operand.rechunk([tuple(filter(None, sizes)) or (0,) for sizes in operand.chunks], method="tasks")
 
 
 def _stand_in(operand: Any, name: str) -> Operand:

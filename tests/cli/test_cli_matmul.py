@@ -93,6 +93,12 @@ def test_bfloat16_is_named_and_never_guessed(tilemma, refused):
     np.testing.assert_array_equal(np.load("c.npy"), A @ B, strict=True)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "float8_e5m2"])
+def test_narrow_results_can_be_read_back(tilemma, dtype):
+    assert tilemma(*PRODUCT, "--dtype", dtype).status == 0
+    assert np.load("c.npy").view(dtype).tobytes() == (A @ B).astype(dtype).tobytes()
+
+
 class LeavesATrace:
     def __reduce__(self):
         return os.mkdir, ("unpickled",)

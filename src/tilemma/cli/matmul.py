@@ -44,7 +44,8 @@ def matmul(
     left, right = _oriented(read_operand(a, raw), "a", transpose_a), _oriented(read_operand(b, raw), "b", transpose_b)
     with forced_isa(isa), replacing(output) as file:
         result = np.asarray(tm.matmul(left, right, **options))
-        np.save(file, result, allow_pickle=False)
+        # NumPy would label float8_e5m2 with a type that it cannot read back.
+        np.save(file, result if result.dtype.isbuiltin != 2 else result.view(f"V{result.itemsize}"), allow_pickle=False)
     print(one_line(f"{output}: {result.dtype} {result.shape}"))
 
 

@@ -42,7 +42,7 @@ def print_heading(setting: Setting, *, sweep: bool) -> None:
     print(setting.cpu + (f"; OpenBLAS core type {setting.openblas_coretype}" if setting.openblas_coretype else ""))
     print(", ".join(f"{name} {number}" for name, number in setting.versions.items()))
     for name, modules in setting.missing_peers.items():
-        print(f"Skipping {name}: {' and '.join(modules)} not installed")
+        print(f"Skipping {name}: {' and '.join(modules)} not installed (pip install {' '.join(modules)})")
     print()
     if sweep:
         _print_bold(_SERIES_LINE.format("series", "thr", "points", "below", "median", "worst", "at"))
