@@ -18,7 +18,7 @@ from tilemma.codegen.records import RecordView
 from tilemma.codegen.view import View
 from tilemma.formats.elements import Element
 from tilemma.ir import Function, Index, Value, Variable, minimum, select
-from tilemma.isa.base import Accumulator, Operand, RowSink, Step, Tile, register_type
+from tilemma.isa.base import Accumulator, RowSink, Step, Tile, register_type
 from tilemma.runtime.aligned import CACHE_LINE
 
 
@@ -32,6 +32,7 @@ class Schedule(NamedTuple):
     unroll: int = 1
     prefetch_result: bool = False
     prefetch_a: bool = False  # each tile of a strip fetches one row of the next strip
+    prefetch_b: int = 0  # each tile fetches the B that lies so many columns further on, at the same k
 
 
 class Block(NamedTuple):
@@ -194,7 +195,8 @@ class _Walk:
             next_row = None
             if self.schedule.prefetch_a and is_main:
                 next_row = a.moved(tile.rows + minimum(columns.start // tile.columns, tile.rows - 1))
-            self._sum_over_k(sums, a, b, product.depth, self.schedule.unroll if is_main else 1, next_row)
+            unroll = self.schedule.unroll if is_main else 1
+            self._sum_over_k(sums, a, b, tile.columns, product.depth, unroll, next_row)
             read_rows = sums.read_rows
         if product.add_to_d is None:
             read_rows(lambda row, column, vector: write(row, column, vector, add=False))
@@ -210,6 +212,7 @@ class _Walk:
         sums: Accumulator,
         a: View,
         b: View,
+        width: int,
         depth: Index,
         unroll: int = 1,
         next_row: View | None = None,
@@ -221,7 +224,7 @@ class _Walk:
             count = depth // chunk
             with _repeat(self.function, count, 1) as indices:
                 for index in indices:
-                    self._steps(sums, a.advanced(index, chunk), b.advanced(index, chunk), chunk)
+                    self._steps(sums, a.advanced(index, chunk), b.advanced(index, chunk), width, chunk)
                     if next_row and chunk == self.chunk * unroll:
                         next_row.advanced(index, chunk).base.prefetch(locality=2)
             a, b, depth = a.advanced(count, chunk), b.advanced(count, chunk), depth % chunk
@@ -274,15 +277,21 @@ class _Walk:
         if fold.is_whole:
             with _repeat(self.function, fold.depth // self.chunk, 1) as indices:
                 for index in indices:
-                    self._steps(sums, a.advanced(index, self.chunk), b.advanced(index, self.chunk), self.chunk)
+                    here = a.advanced(index, self.chunk), b.advanced(index, self.chunk)
+                    self._steps(sums, *here, block.width, self.chunk)
             return
         assert isinstance(b, View)
         depth = minimum(self.product.depth - block.number * fold.depth, fold.depth)
-        self._sum_over_k(sums, replace(a, padded=False), replace(b, padded=False), depth)  # no zeros follow a block
+        a, b = replace(a, padded=False), replace(b, padded=False)  # no zeros follow a block
+        self._sum_over_k(sums, a, b, block.width, depth)
 
-    def _steps(self, sums: Accumulator, a: Operand, b: Operand, depth: int) -> None:
+    def _steps(self, sums: Accumulator, a: View, b: View | RecordView, width: int, depth: int) -> None:
         for k in range(0, depth, self.step_depth):
             sums.step(a, b, k)
+        if self.schedule.prefetch_b and width == self.schedule.tile.columns:
+            for start, nbytes in b.moved(self.schedule.prefetch_b).stretches(width, depth):
+                for offset in range(0, nbytes, CACHE_LINE):
+                    (start + offset).prefetch(locality=2)
 
     def _sum_rows(self, terms: Value, rows: _Span) -> None:
         """B's zero point adds that many times a row's sum of A to each of the row's results."""

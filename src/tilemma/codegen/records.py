@@ -15,6 +15,7 @@ from tilemma.isa.base import VectorUnit, register_type
 
 _EACH_BYTE = 0x01010101
 _SEGMENT = 16
+_SCALE_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,13 @@ class RecordView:
 
     def is_dense(self, group: int) -> bool:
         return self.panel > 1
+
+    def stretches(self, count: int, depth: int) -> list[tuple[Value, int]]:
+        """As `View.stretches`, roughly: read in turn they cover each panel, whatever the order of its fields."""
+        assert self.group is not None
+        start = (self.chunk_offset + self.group * self.record_bytes // self.scheme.groups) * self.panel
+        nbytes = (depth * sum(plane.bits for plane in self.scheme.codes) // 8 + _SCALE_BYTES) * self.panel
+        return [(self.moved(outer).base + start, nbytes) for outer in range(0, count, self.panel)]
 
     def field_view(self, part: Field, element: Element | None = None) -> View:
         """One field's words, addressed (outer, word)."""

@@ -115,6 +115,12 @@ class View:
     def is_dense(self, group: int) -> bool:
         return group == self.stored_group and self.outer.steps_by(group * self.element.size)
 
+    def stretches(self, count: int, depth: int) -> list[tuple[Value, int]]:
+        """The start and length of each run of bytes in the first `count` by `depth` positions of a plain matrix."""
+        if self.is_dense(1):
+            return [(self.address(0, k), count * self.element.size) for k in range(depth)]
+        return [(self.address(outer, 0), depth * self.element.size) for outer in range(count)]
+
     def block(self, outer: int, count: int, k: int, group: int, to: Element) -> Value:
         """One vector of `count` outer positions, each with `group` consecutive k."""
         return convert(self.unit, self._raw_block(outer, count, k, group), self.element, to)

@@ -50,7 +50,10 @@ def _in_registers(
         pack_b = Packer(isa.unit, "b", b, Storage(b.element, "expanded", PANEL, scheme=scheme.expanded))
     elif b.panel == 1 and (problem.rows > _GATHERING_ROWS or step.is_matrix_unit):
         pack_b = Packer(isa.unit, "b", b, b._replace(panel=PANEL))
-    schedule = Schedule(step, tile)
+    # The hardware's own prefetcher keeps up with one strip over several panels, and many rows hide the wait.
+    waits_for_b = (1 if tile.columns == PANEL else 2) < problem.rows <= _MANY_ROWS
+    streams = waits_for_b and b.panel > 1 and not (pack_b or step.sums.is_float or step.is_matrix_unit)
+    schedule = Schedule(step, tile, columns_outermost=streams, prefetch_b=tile.columns * streams)
     kernel = Kernel(schedule, a, pack_b.target if pack_b else b, b_in_scratch=bool(pack_b))
     depth = _depth(problem, records, _LONG_DEPTH)
     column_bytes = kernel.b.line_bytes(depth, records)

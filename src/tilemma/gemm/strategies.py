@@ -18,6 +18,7 @@ from tilemma.runtime.cpu import Caches
 _DEPTH_MULTIPLE = 64  # of every block of K, so that none ends inside a step, a stored group or a packer's vector
 _LONG_DEPTH = 4096  # where B is read only once, K is blocked just to bound A's packed rows
 _ROWS_SWEPT = 8  # more than the first-level cache has ways halves the speed when B's stride is a power of two
+_NEAR_BYTES_AHEAD, _FAR_BYTES_AHEAD = 512, 2048  # along B's rows; only one tile ahead halves the speed
 _FEW_ROWS, _MANY_COLUMNS = 24, 512
 _DECODING_ROWS = 192  # up to here, widening a packed B in registers for every strip beats repacking it
 _PAGE = 4096
@@ -69,13 +70,14 @@ def choose(problem: Problem, isa: InstructionSet, caches: Caches) -> Method:
             return _few_rows_packed(problem, isa, step, caches)
     elif b.order == "depth":
         # Each sum ends in a reduction across the lanes, which must cost less than transposing B would.
-        if rows <= _FEW_ROWS and problem.depth >= lanewise.lanes * lanewise.group * rows * 2:
+        most_rows = _FEW_ROWS * (2 if _is_broad(lanewise) else 1)
+        if rows <= most_rows and problem.depth >= lanewise.lanes * lanewise.group * rows * 2:
             return _dots(problem, isa, lanewise, caches)
     elif b.order == "lanes":
         is_one_strip = rows <= lanewise.tile.rows
         if _stays_cached(b, problem.depth, caches) and (is_one_strip or _is_ready(b, lanewise.b, lanewise)):
             return _small(problem, isa, lanewise, caches)
-        if rows <= lanewise.tile.rows + 2:
+        if rows <= _most_swept_rows(problem, lanewise, caches):
             return _few_rows(problem, isa, lanewise, caches)
     return _blocked(problem, isa, step, caches)
 
@@ -84,10 +86,7 @@ def _blocked(problem: Problem, isa: InstructionSet, step: Step, caches: Caches) 
     """A packed block of B fills half of the second-level cache, and strips of A sweep past it."""
     b, panels, most_depth = problem.b, Storage(step.b, "panels", step.tile.columns, step.group), _most_depth(step)
     # With few rows most of the time goes on reading B, which memory delivers fastest in long pieces.
-    is_wide = (
-        b.order == "lanes" and not b.is_packed and problem.columns * problem.depth * b.element.size > 8 * caches.l2
-    )
-    is_shallow = is_wide and problem.rows <= _FEW_ROWS
+    is_shallow = b.order == "lanes" and not b.is_packed and _is_far(problem, caches) and problem.rows <= _FEW_ROWS
     depth = _DEPTH_MULTIPLE if is_shallow else even_share(problem.depth, most_depth, _DEPTH_MULTIPLE)
     is_cheap = problem.rows <= _DECODING_ROWS and not (b.element in FLOAT8 or step.is_matrix_unit)
     in_place = _has_panels_for(b, step) and (b.element == step.b or is_cheap)
@@ -107,7 +106,10 @@ def _small(problem: Problem, isa: InstructionSet, step: Step, caches: Caches) ->
     """B is read where it lies, since all of it stays in cache."""
     most_depth = _most_depth(step)
     pack_a = _a_packer(problem, isa, step, most_depth, caches)
-    schedule = Schedule(step, _low_tile(problem.rows, step), unroll=min(step.unroll, 4))
+    tile = _low_tile(problem.rows, step)
+    if problem.rows > 2 and problem.columns < 2 * step.lanes < tile.columns:  # or it would all be a masked edge
+        tile = Tile(tile.rows, step.lanes)
+    schedule = Schedule(step, tile, unroll=min(step.unroll, 4))
     kernel = Kernel(schedule, _as_read(problem.a, pack_a), storage_of(problem.b))
     depth = even_share(problem.depth, most_depth, _DEPTH_MULTIPLE)
     return Method("small", kernel, pack_a, None, depth, caches.l1, STRIP_TILES * step.tile.rows)
@@ -116,10 +118,27 @@ def _small(problem: Problem, isa: InstructionSet, step: Step, caches: Caches) ->
 def _few_rows(problem: Problem, isa: InstructionSet, step: Step, caches: Caches) -> Method:
     """B is read once: a few of its rows at a time are swept from end to end, while the sums wait in cache."""
     pack_a = None if _is_ready(problem.a, step.a, step) else _rows_packer(problem, isa, step, _DEPTH_MULTIPLE)
-    schedule = Schedule(step, _low_tile(problem.rows, step), columns_outermost=True, unroll=2)
+    is_far, tile = _is_far(problem, caches), _low_tile(problem.rows, step)
+    if problem.rows > 2:  # deeper, or loading and storing the sums would take as long as the products
+        depth, bytes_ahead = _DEPTH_MULTIPLE // (2 if is_far and step.group == 1 else 1), _NEAR_BYTES_AHEAD
+    elif is_far:
+        depth, bytes_ahead = _ROWS_SWEPT, _FAR_BYTES_AHEAD
+        tile = Tile(tile.rows, min(tile.columns, 4 * CACHE_LINE // step.sums.size))
+    else:
+        depth, bytes_ahead = _ROWS_SWEPT, 0
+    ahead = bytes_ahead // problem.b.element.size
+    schedule = Schedule(step, tile, columns_outermost=True, unroll=2, prefetch_b=ahead)
     kernel = Kernel(schedule, _as_read(problem.a, pack_a), storage_of(problem.b))
     most_columns = caches.l2 // 4 // (max(problem.rows, 4) * step.sums.size)
-    return Method("few rows", kernel, pack_a, None, _ROWS_SWEPT, most_columns, max(problem.rows, 1), problem.rows > 1)
+    return Method("few rows", kernel, pack_a, None, depth, most_columns, max(problem.rows, 1), problem.rows > 1)
+
+
+def _most_swept_rows(problem: Problem, step: Step, caches: Caches) -> int:
+    """Every strip reads B again, and decodes it again."""
+    is_broad, is_ready = _is_broad(step), _is_ready(problem.b, step.b, step)
+    if is_broad and is_ready:
+        return 2 * _FEW_ROWS if problem.columns * problem.depth * step.b.size > caches.l2 else _FEW_ROWS
+    return 16 if is_ready or (is_broad and step.group <= 2) else step.tile.rows + 2
 
 
 def _few_rows_packed(problem: Problem, isa: InstructionSet, step: Step, caches: Caches) -> Method:
@@ -133,12 +152,13 @@ def _few_rows_packed(problem: Problem, isa: InstructionSet, step: Step, caches: 
 
 def _dots(problem: Problem, isa: InstructionSet, step: Step, caches: Caches) -> Method:
     """B is read once, a few columns at a time, with the lanes along K."""
-    rows = 1 if problem.rows == 1 else 3
+    rows = 1 if problem.rows == 1 else 3 if problem.rows <= 3 or not _is_broad(step) else 6
     tile = Tile(rows, power_of_two_below(min((step.unit.registers - rows - 1) // rows, 8)))
     depth = even_share(problem.depth, _LONG_DEPTH, _DEPTH_MULTIPLE)
     is_ready = problem.a.order == "depth" and problem.a.element == step.a
     pack_a = None if is_ready else _rows_packer(problem, isa, step, _LONG_DEPTH)
-    schedule = Schedule(step, tile, "k", columns_outermost=True, unroll=2)
+    ahead = tile.columns if rows > 1 or _is_far(problem, caches) else 0
+    schedule = Schedule(step, tile, "k", columns_outermost=True, unroll=2, prefetch_b=ahead)
     kernel = Kernel(schedule, _as_read(problem.a, pack_a), storage_of(problem.b))
     return Method("dot products", kernel, pack_a, None, depth, _streamed_columns(problem, caches), max(problem.rows, 1))
 
@@ -171,6 +191,16 @@ def _streamed_columns(problem: Problem, caches: Caches) -> int:
     return 4 * caches.l2 // (problem.depth * problem.b.element.size + 1)
 
 
+def _is_broad(step: Step) -> bool:
+    """Whether a tile's row spans several cache lines, as with AVX-512."""
+    return step.tile.columns * step.sums.size >= 2 * CACHE_LINE
+
+
+def _is_far(problem: Problem, caches: Caches) -> bool:
+    """Whether B is so large that it probably comes from memory."""
+    return problem.columns * problem.depth * problem.b.element.size > 8 * caches.l2
+
+
 def _stays_cached(matrix: Matrix, depth: int, caches: Caches) -> bool:
     """Whether a walk along K passes over so few bytes that its lines do not evict each other."""
     is_like_a_panel = abs(matrix.k) <= 2 * CACHE_LINE
@@ -193,8 +223,9 @@ def _is_ready(matrix: Matrix, element: Element, step: Step) -> bool:
 def _a_packer(problem: Problem, isa: InstructionSet, step: Step, depth: int, caches: Caches) -> Packer | None:
     a = problem.a
     if a.order == "depth":
-        # Rows whole pages apart share their cache sets, which costs 3%: more than packing them once for many columns.
-        is_worth_packing = a.outer % _PAGE == 0 and problem.rows > _FEW_ROWS and problem.columns >= _MANY_COLUMNS
+        # Rows whole pages apart share cache sets, which costs a narrow tile 3%: more than packing for many columns.
+        collides = a.outer % _PAGE == 0 and not _is_broad(step)
+        is_worth_packing = collides and problem.rows > _FEW_ROWS and problem.columns >= _MANY_COLUMNS
     else:
         is_worth_packing = not _stays_cached(a, problem.depth, caches)
     return _rows_packer(problem, isa, step, depth) if is_worth_packing or not _is_ready(a, step.a, step) else None
