@@ -40,6 +40,17 @@ def test_each_strategy_at_its_edges(isa, strategy, dtype, data, side):
     assert tm.matmul(a, b, guarded(np.full_like(result, 7), side), threads=3).tobytes() == result.tobytes()
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("by_columns", [False, True])
+@pytest.mark.parametrize("m", [1, 2, 13, 47])
+def test_streaming_a_large_b_past_its_prefetched_edge(isa, dtype, by_columns, m):
+    rng = np.random.default_rng(m)
+    a, b = operand(rng, (m, 3101), dtype, "end"), operand(rng, (3101, 1403), dtype, "end", by_columns=by_columns)
+    result = tm.matmul(a, b, threads=1)
+    assert_product(result, a, b)
+    assert tm.matmul(a, b, threads=3).tobytes() == result.tobytes()
+
+
 @pytest.mark.parametrize("dtype", ["float32", "int8"])
 @pytest.mark.parametrize(("by_columns", "strategy"), [(False, "dot products"), (True, "few rows")])
 @pytest.mark.parametrize("n", [1, 2])

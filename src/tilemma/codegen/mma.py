@@ -196,7 +196,7 @@ class _Walk:
             if self.schedule.prefetch_a and is_main:
                 next_row = a.moved(tile.rows + minimum(columns.start // tile.columns, tile.rows - 1))
             unroll = self.schedule.unroll if is_main else 1
-            self._sum_over_k(sums, a, b, tile.columns, product.depth, unroll, next_row)
+            self._sum_over_k(sums, a, b, product.depth, self._lead(b, columns), unroll, next_row)
             read_rows = sums.read_rows
         if product.add_to_d is None:
             read_rows(lambda row, column, vector: write(row, column, vector, add=False))
@@ -212,8 +212,8 @@ class _Walk:
         sums: Accumulator,
         a: View,
         b: View,
-        width: int,
         depth: Index,
+        lead: Index | None,
         unroll: int = 1,
         next_row: View | None = None,
     ) -> None:
@@ -224,7 +224,7 @@ class _Walk:
             count = depth // chunk
             with _repeat(self.function, count, 1) as indices:
                 for index in indices:
-                    self._steps(sums, a.advanced(index, chunk), b.advanced(index, chunk), width, chunk)
+                    self._steps(sums, a.advanced(index, chunk), b.advanced(index, chunk), chunk, lead)
                     if next_row and chunk == self.chunk * unroll:
                         next_row.advanced(index, chunk).base.prefetch(locality=2)
             a, b, depth = a.advanced(count, chunk), b.advanced(count, chunk), depth % chunk
@@ -264,7 +264,7 @@ class _Walk:
                 sums.load(lambda row, _: start(block, row))
             elif fold.combiner:
                 sums.zero()
-            self._sum_over_block(fold, sums, block)
+            self._sum_over_block(fold, sums, block, self._lead(b, columns))
             if fold.combiner:
                 combine = fold.combiner(block)
                 sums.read_rows(lambda r, c, part: place(r, c).store(combine(place(r, c).load(vector), part, r, c)))
@@ -272,26 +272,38 @@ class _Walk:
             return sums.read_rows
         return lambda sink: sums.read_rows(lambda row, column, _: sink(row, column, place(row, column).load(vector)))
 
-    def _sum_over_block(self, fold: Fold, sums: Accumulator, block: Block) -> None:
+    def _sum_over_block(self, fold: Fold, sums: Accumulator, block: Block, lead: Index | None) -> None:
         a, b = block.a, block.b
         if fold.is_whole:
             with _repeat(self.function, fold.depth // self.chunk, 1) as indices:
                 for index in indices:
                     here = a.advanced(index, self.chunk), b.advanced(index, self.chunk)
-                    self._steps(sums, *here, block.width, self.chunk)
+                    self._steps(sums, *here, self.chunk, lead)
             return
         assert isinstance(b, View)
         depth = minimum(self.product.depth - block.number * fold.depth, fold.depth)
         a, b = replace(a, padded=False), replace(b, padded=False)  # no zeros follow a block
-        self._sum_over_k(sums, a, b, block.width, depth)
+        self._sum_over_k(sums, a, b, depth, lead)
 
-    def _steps(self, sums: Accumulator, a: View, b: View | RecordView, width: int, depth: int) -> None:
+    def _steps(self, sums: Accumulator, a: View, b: View | RecordView, depth: int, lead: Index | None) -> None:
         for k in range(0, depth, self.step_depth):
             sums.step(a, b, k)
-        if self.schedule.prefetch_b and width == self.schedule.tile.columns:
-            for start, nbytes in b.moved(self.schedule.prefetch_b).stretches(width, depth):
+        if lead is not None:
+            for start, nbytes in replace(b, base=b.base + lead).stretches(self.schedule.tile.columns, depth):
                 for offset in range(0, nbytes, CACHE_LINE):
                     (start + offset).prefetch(locality=2)
+
+    def _lead(self, b: View | RecordView, columns: _Span) -> Index | None:
+        """The bytes from a tile's B to the B that it prefetches, if it does."""
+        ahead, product = self.schedule.prefetch_b, self.product
+        if not ahead or columns.size != self.schedule.tile.columns:
+            return None
+        if isinstance(b, RecordView):
+            return ahead // b.panel * b.pitch
+        # What follows the last column is the first one, in the next block of K.
+        wraps = self.function.index(columns.start) + ahead >= product.columns
+        wrapped = self.function.index(b.k.offset(product.depth) - b.outer.offset(product.columns))
+        return b.outer.offset(ahead) + select(wraps, wrapped, 0)
 
     def _sum_rows(self, terms: Value, rows: _Span) -> None:
         """B's zero point adds that many times a row's sum of A to each of the row's results."""

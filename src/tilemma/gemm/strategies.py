@@ -34,7 +34,7 @@ class Method(NamedTuple):
     depth: int
     most_columns: int
     strip_rows: int
-    revisits_sums: bool = False  # so often that they need scratch memory, whose rows never share cache sets
+    revisits_sums: bool = False  # so often that they need scratch memory, which shares no cache sets or lines
 
 
 def oriented(problem: Problem, isa: InstructionSet) -> Problem:
@@ -123,14 +123,14 @@ def _few_rows(problem: Problem, isa: InstructionSet, step: Step, caches: Caches)
         depth, bytes_ahead = _DEPTH_MULTIPLE // (2 if is_far and step.group == 1 else 1), _NEAR_BYTES_AHEAD
     elif is_far:
         depth, bytes_ahead = _ROWS_SWEPT, _FAR_BYTES_AHEAD
-        tile = Tile(tile.rows, min(tile.columns, 4 * CACHE_LINE // step.sums.size))
+        tile = Tile(tile.rows, min(tile.columns, 2 * CACHE_LINE // problem.b.element.size))
     else:
         depth, bytes_ahead = _ROWS_SWEPT, 0
     ahead = bytes_ahead // problem.b.element.size
     schedule = Schedule(step, tile, columns_outermost=True, unroll=2, prefetch_b=ahead)
     kernel = Kernel(schedule, _as_read(problem.a, pack_a), storage_of(problem.b))
     most_columns = caches.l2 // 4 // (max(problem.rows, 4) * step.sums.size)
-    return Method("few rows", kernel, pack_a, None, depth, most_columns, max(problem.rows, 1), problem.rows > 1)
+    return Method("few rows", kernel, pack_a, None, depth, most_columns, max(problem.rows, 1), revisits_sums=True)
 
 
 def _most_swept_rows(problem: Problem, step: Step, caches: Caches) -> int:
