@@ -1,5 +1,6 @@
 """Print tilemma's costs other than speed against peers, as Markdown tables. Memory figures need Linux."""
 
+import compileall
 import math
 import multiprocessing
 import re
@@ -48,6 +49,7 @@ def first_product_seconds(dtype):
 
 def startup():
     yield "In a fresh process, median of 3", "Seconds", "Limit"
+    compileall.compile_dir(Path(tm.__file__).parent, quiet=1)  # as pip does, except for an editable install
     imports = [float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in range(3)]
     yield "`import tilemma`, after NumPy", f"{statistics.median(imports):.3f}", 0.15
     for dtype in DTYPE_NAMES:

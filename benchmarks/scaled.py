@@ -54,12 +54,8 @@ def product(rows, name, quantize_a=None):
 
 
 def race(calls, rounds=timing.MIN_ROUNDS):
-    """Each call's seconds in every round. It has its own loop since `timing.race` retires the slower calls."""
-    times = [[] for _ in calls]
-    for _ in range(rounds):
-        for call, seconds in zip(calls, times, strict=True):
-            seconds.append(timing.estimate(call, threaded=False, pace=timing.QUICK))
-    return times
+    estimates = [timing.estimate(call, threaded=False, pace=timing.QUICK) for call in calls]
+    return timing.race(calls, estimates, threaded=False, rounds=rounds)
 
 
 def gops(count, seconds):
@@ -78,7 +74,7 @@ def gguf_types():
     names = ["int4", "int8", *(name for name, _, _ in GGUF_TARGETS)]
     for count in (512, 16, 1):
         calls = [product(count, name, "int8") for name in names]
-        times = dict(zip(names, race(calls, 3 if count == 512 else timing.MIN_ROUNDS), strict=True))
+        times = dict(zip(names, race(calls), strict=True))
         for name, ours, target in GGUF_TARGETS:
             ratio = timing.speed_ratio(times[name], times[ours])
             yield name, count, gops(count, times[name]), ours, f"{ratio:.2f}", target
@@ -89,7 +85,7 @@ def floats():
     for count, names, target in ((512, (*FORMATS, *GGUF_RECORDS), 0.9), (1, FOUR_BITS, 2.5)):
         plain = product(count, "float32")
         for name in names:
-            ours, theirs = race([product(count, name), plain], 2 if count == 512 else timing.MIN_ROUNDS)
+            ours, theirs = race([product(count, name), plain], 5 if count == 512 else timing.MIN_ROUNDS)
             yield name, count, gops(count, ours), f"{timing.speed_ratio(ours, theirs):.2f}", target
 
 

@@ -130,7 +130,7 @@ def test_only_a_peer_beaten_in_every_round_retires(monkeypatch):
     monkeypatch.setattr(timing.timeit, "Timer", lambda call: SimpleNamespace(repeat=lambda *_: [call()]))
     ours, best, beaten, erratic = ([9], [1], [1.2], [2, 1, 2])
     calls = [itertools.cycle(each).__next__ for each in (ours, best, beaten, erratic)]
-    times = timing.race(calls, [1] * 4, threaded=False, rounds=11, pace=timing.QUICK)
+    times = timing.race(calls, [1] * 4, threaded=False, rounds=11, pace=timing.QUICK, retires=True)
     assert [len(each) for each in times] == [11, 11, 3, 11]
 
 

@@ -71,6 +71,7 @@ def run(problem: Problem, threads: int, screening: Screening, rounds: int = timi
             threaded=threaded,
             rounds=rounds,
             pace=pace,
+            retires=True,
         )
 
         result.rounds = len(our_times)

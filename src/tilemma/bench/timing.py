@@ -52,11 +52,17 @@ def estimate(call: Call, *, threaded: bool, pace: Pace = THOROUGH) -> float:
 
 
 def race(
-    calls: Sequence[Call], estimates: Sequence[float], *, threaded: bool, rounds: int, pace: Pace = THOROUGH
+    calls: Sequence[Call],
+    estimates: Sequence[float],
+    *,
+    threaded: bool,
+    rounds: int,
+    pace: Pace = THOROUGH,
+    retires: bool = False,
 ) -> list[list[float]]:
     """For each call, its seconds in each of at least `rounds` rounds.
 
-    The first call is ours. In a long race, a peer that another has beaten in every round retires with fewer.
+    The first call is ours. With `retires`, a peer that another has beaten in every round leaves a long race early.
     """
     timers = [timeit.Timer(call) for call in calls]
     batches = [math.ceil(pace.batch / seconds) for seconds in estimates]
@@ -71,7 +77,7 @@ def race(
             times[index].append(statistics.median(samples) / batches[index])
         # Of two contenders, each always follows the other; more take turns at following each other.
         order[1:] = order[2:] + order[1:2]
-        if _ROUNDS_BEFORE_RETIRING <= len(times[0]) < rounds and time.perf_counter() > deadline:
+        if retires and _ROUNDS_BEFORE_RETIRING <= len(times[0]) < rounds and time.perf_counter() > deadline:
             rivals = [times[index] for index in order[1:]]
             order[1:] = [index for index in order[1:] if not any(_beats(each, times[index]) for each in rivals)]
     return times
