@@ -4,7 +4,7 @@ import numpy as np
 
 import tilemma as tm
 
-DEPTH, COLUMNS = 512, 128  # a block of B that stays in the second-level cache
+DEPTH, COLUMNS = 1024, 128  # a block of B that stays in the second-level cache
 
 
 @tm.kernel

@@ -30,7 +30,7 @@ from tilemma.runtime.entry import as_builtin, entry_function, gil_released, rais
 _SIDE = Record("pack extent block source_block source_depth_block packed packed_block is_packed")  # two follow the CALL
 _TILE = Record("m n first stop adds")
 _pack_tile = struct.Struct(f"{len(_TILE.offsets)}q").pack
-_DEPTHS = (64, 512)  # of a block of K, when the caller leaves the choice
+_DEPTH_MULTIPLE = 64  # of a block of K, when the caller leaves the choice
 _WORK_WITH_GIL = 1 << 17
 _WORK_PER_CALL = 1 << 31  # signals are handled between calls
 
@@ -100,13 +100,13 @@ class PreparedProduct:
         step = next(step for step in steps if step.pays_for(sums.rows, sums.columns, min(block_depth or depth, depth)))
         if block_depth is None:
             fitting = host_cpu().caches.l2 // 2 // (sums.columns * step.b.size)
-            block_depth = min(max(fitting // _DEPTHS[0], 1) * _DEPTHS[0], _DEPTHS[1])
+            block_depth = min(max(fitting // _DEPTH_MULTIPLE, 1) * _DEPTH_MULTIPLE, step.most_depth)
         block_depth = min(block_depth, depth)
         packed_b = Storage(step.b, "panels", step.tile.columns, step.group)
         if step.a_in_panels:
             packed_a = Storage(step.a, "panels", step.tile.rows, step.group)
         else:  # the pitch is compiled in, so only powers of two are used
-            row_bytes = max(1 << (block_depth - 1).bit_length(), _DEPTHS[0]) * step.a.size
+            row_bytes = max(1 << (block_depth - 1).bit_length(), _DEPTH_MULTIPLE) * step.a.size
             packed_a = Storage(step.a, "rows", pitch=row_bytes + CACHE_LINE)
 
         def packed(name: Literal["a", "b"], operand: Operand, target: Storage, extent: int, block: int) -> _Packed:

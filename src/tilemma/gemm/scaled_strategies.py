@@ -2,7 +2,7 @@
 
 from tilemma.codegen.mma import Schedule
 from tilemma.formats.elements import INT8, INT32
-from tilemma.formats.records import PANEL, WORD, Records
+from tilemma.formats.records import PANEL, WORD, Records, Scheme
 from tilemma.gemm.problem import Problem
 from tilemma.gemm.routines import Kernel, Packer
 from tilemma.gemm.scaled_routines import stored_zero
@@ -45,14 +45,13 @@ def _in_registers(
     pack_a = Packer(isa.unit, "a", storage_of(problem.a), a, stored_zero(scheme, step))
     pack_b = None
     is_intricate = len(scheme.codes) > 1 or scheme.scale.planes
-    has_many_rows = problem.rows > (_GATHERING_ROWS if is_intricate else _MANY_ROWS)
+    is_wide_and_packed = step.lanes == PANEL and b.panel > 1
+    has_many_rows = problem.rows > (_GATHERING_ROWS * (1 + is_wide_and_packed) if is_intricate else _MANY_ROWS)
     if has_many_rows and scheme.codes[0].bits < 8 and not step.sums.is_float:
         pack_b = Packer(isa.unit, "b", b, Storage(b.element, "expanded", PANEL, scheme=scheme.expanded))
     elif b.panel == 1 and (problem.rows > _GATHERING_ROWS or step.is_matrix_unit):
         pack_b = Packer(isa.unit, "b", b, b._replace(panel=PANEL))
-    # The hardware's own prefetcher keeps up with one strip over several panels, and many rows hide the wait.
-    waits_for_b = (1 if tile.columns == PANEL else 2) < problem.rows <= _MANY_ROWS
-    streams = waits_for_b and b.panel > 1 and not (pack_b or step.sums.is_float or step.is_matrix_unit)
+    streams = b.panel > 1 and not (pack_b or step.is_matrix_unit) and _waits_for_b(problem.rows, scheme, step, tile)
     schedule = Schedule(step, tile, columns_outermost=streams, prefetch_b=tile.columns * streams)
     kernel = Kernel(schedule, a, pack_b.target if pack_b else b, b_in_scratch=bool(pack_b))
     depth = _depth(problem, records, _LONG_DEPTH)
@@ -72,6 +71,13 @@ def _decoded(problem: Problem, records: Records, isa: InstructionSet, step: Step
     return Method("blocked", kernel, pack_a, pack_b, depth, most_columns, STRIP_TILES * step.tile.rows)
 
 
+def _waits_for_b(rows: int, scheme: Scheme, step: Step, tile: Tile) -> bool:
+    """The hardware's own prefetcher keeps up with one strip that reads several panels in order."""
+    if step.sums.is_float or rows > _MANY_ROWS:  # the arithmetic hides the wait
+        return False
+    return scheme.groups > 1 or rows > (1 if tile.columns == PANEL else 2)
+
+
 def _depth(problem: Problem, records: Records, most: int) -> int:
     """Whole records, counting their padding."""
     return even_share(problem.padded_depth, most, records.padded_depth * records.scheme.groups)
@@ -82,6 +88,8 @@ def _tile(problem: Problem, records: Records, step: Step) -> Tile:
     if step.is_matrix_unit:
         return step.tile
     if problem.rows == 1:
+        if records.scheme.groups > 1 and problem.b.is_packed and not step.sums.is_float:
+            return Tile(1, PANEL)  # which it prefetches
         is_laborious = records.scheme.has_table or not problem.b.is_packed  # each vector then needs four registers
         return Tile(1, (2 if is_laborious else 4) * step.lanes)
     if step.lanes == PANEL:

@@ -84,7 +84,7 @@ def choose(problem: Problem, isa: InstructionSet, caches: Caches) -> Method:
 
 def _blocked(problem: Problem, isa: InstructionSet, step: Step, caches: Caches) -> Method:
     """A packed block of B fills half of the second-level cache, and strips of A sweep past it."""
-    b, panels, most_depth = problem.b, Storage(step.b, "panels", step.tile.columns, step.group), _most_depth(step)
+    b, panels, most_depth = problem.b, Storage(step.b, "panels", step.tile.columns, step.group), step.most_depth
     # With few rows most of the time goes on reading B, which memory delivers fastest in long pieces.
     is_shallow = b.order == "lanes" and not b.is_packed and _is_far(problem, caches) and problem.rows <= _FEW_ROWS
     depth = _DEPTH_MULTIPLE if is_shallow else even_share(problem.depth, most_depth, _DEPTH_MULTIPLE)
@@ -104,14 +104,13 @@ def _blocked(problem: Problem, isa: InstructionSet, step: Step, caches: Caches) 
 
 def _small(problem: Problem, isa: InstructionSet, step: Step, caches: Caches) -> Method:
     """B is read where it lies, since all of it stays in cache."""
-    most_depth = _most_depth(step)
-    pack_a = _a_packer(problem, isa, step, most_depth, caches)
+    pack_a = _a_packer(problem, isa, step, step.most_depth, caches)
     tile = _low_tile(problem.rows, step)
     if problem.rows > 2 and problem.columns < 2 * step.lanes < tile.columns:  # or it would all be a masked edge
         tile = Tile(tile.rows, step.lanes)
     schedule = Schedule(step, tile, unroll=min(step.unroll, 4))
     kernel = Kernel(schedule, _as_read(problem.a, pack_a), storage_of(problem.b))
-    depth = even_share(problem.depth, most_depth, _DEPTH_MULTIPLE)
+    depth = even_share(problem.depth, step.most_depth, _DEPTH_MULTIPLE)
     return Method("small", kernel, pack_a, None, depth, caches.l1, STRIP_TILES * step.tile.rows)
 
 
@@ -179,11 +178,6 @@ def _low_tile(rows: int, step: Step) -> Tile:
         return step.tile
     widening = power_of_two_below(max(8 * step.lanes // (rows * step.tile.columns), 1))
     return Tile(rows, widening * step.tile.columns)
-
-
-def _most_depth(step: Step) -> int:
-    """Deep enough that loading and storing the sums costs under 2%."""
-    return 512 * min(step.group, 4)
 
 
 def _streamed_columns(problem: Problem, caches: Caches) -> int:

@@ -151,6 +151,11 @@ class Step:
         steps = min(max(96 * self.lanes // (self.tile.rows * self.tile.columns), 1), self.most_unroll)
         return 1 << steps.bit_length() - 1
 
+    @property
+    def most_depth(self) -> int:
+        """A block of K that is deep enough for loading and storing the sums to cost under 2%."""
+        return 512 * min(self.group, 4)
+
     def accepts(self, a: Element, b: Element, sums: Element) -> bool:
         same_sums = (self.sums.is_float, self.sums.bits) == (sums.is_float, sums.bits)
         return same_sums and self.a.holds(a) and self.b.holds(b)
