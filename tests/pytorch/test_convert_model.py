@@ -70,8 +70,23 @@ def test_a_checkpoint_reaches_everything_that_is_tied(mode, key, copied):
         assert model[1].packed is model[2].packed
 
 
-def test_layers_follow_a_tied_embedding():
-    model = convert(tied_network())
+def test_its_own_checkpoint_leaves_a_tied_embedding_exact():
+    model, tokens = convert(tied_network(), "int4"), torch.arange(5)
+    embedding, expected = model[0].weight.clone(), model(tokens)
+    model.load_state_dict(copy.deepcopy(model.state_dict()))
+    assert torch.equal(model[0].weight, embedding) and torch.equal(model(tokens), expected)
+
+
+def assigned(model):
+    model.load_state_dict(tied_network().state_dict(), assign=True)
+    return model
+
+
+@pytest.mark.parametrize("steps", [[convert], [assigned, convert], [convert, assigned]])
+def test_layers_follow_a_tied_embedding(steps):
+    model = tied_network()
+    for step in steps:
+        step(model)
     model[0].weight.fill_(2)
     assert (model(torch.arange(5)) == 8 * 32 * 32).all()
 
@@ -106,6 +121,10 @@ def test_modules_that_read_weights(monkeypatch):
 WRITES = [
     "w.zero_()",
     "w.data += 1",
+    "w *= 2",
+    "v = w[3]; v -= 5",
+    "w.apply_(float)",
+    "w.T.apply_(float)",
     "w.data = torch.ones(4, 4)",
     "w.data.copy_(torch.ones(4, 4))",
     "w[0] = 5",
@@ -120,7 +139,7 @@ WRITES = [
 @pytest.mark.parametrize("write", WRITES)
 def test_no_write_to_a_weight_is_lost(write, mode):
     weight = convert(nn.Linear(4, 4)).weight
-    with mode(), pytest.raises(TypeError, match="cannot be changed in place"):
+    with mode(), pytest.raises(RuntimeError, match="cannot be changed in place"):
         exec(write, {"w": weight, "torch": torch})
 
 
@@ -135,6 +154,9 @@ def test_a_weight_and_its_views_can_be_read(mode):
         for copied in (torch.from_dlpack(weight), copy.deepcopy(weight), pickle.loads(pickle.dumps(weight))):
             assert type(copied) is torch.Tensor and torch.equal(copied, expected)
         assert torch.equal(weight.T.contiguous().mul_(2), expected.T * 2)
+        assert f"{weight[0, 0]:.3f}" == f"{expected[0, 0]:.3f}"
+        with pytest.raises(RuntimeError, match="data pointer"):
+            torch.utils.dlpack.to_dlpack(weight)
         assert not weight.numpy().flags.writeable
         layer.weight = weight[:2] * 2
         assert torch.equal(layer.weight, expected[:2] * 2)

@@ -11,7 +11,7 @@ from tilemma.gemm.explain import explain
 from tilemma.gemm.matmul import matmul
 from tilemma.gemm.packed import PackedMatrix
 from tilemma.quant.quantize import quantize
-from tilemma.torch.weights import StandIn, Weight, checked_memory
+from tilemma.torch.weights import StandIn, Weight, check_weight, memory_of
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 
@@ -40,12 +40,20 @@ def convert(
     for path, layer in model.named_modules():
         if type(layer) is torch.nn.Linear and "forward" not in vars(layer) and _has_plain_weight(layer):
             name = f"{path or 'model'}.weight"
-            sharers.setdefault(checked_memory(layer.weight, name), []).append((name, layer))
+            check_weight(layer.weight, name)
+            sharers.setdefault(memory_of(layer.weight), []).append((name, layer))
     # One weight at a time, so that memory never holds the model twice.
-    for layers in sharers.values():
+    weights = {}
+    for memory, layers in sharers.items():
         weight = Weight(layers[0][1].weight, layers[0][0], format, group)
         for _, layer in layers:
             _become_linear(layer, weight, quantize_a)
+        weights[memory] = weight
+    # An embedding may be tied through a parameter of its own, on the same memory.
+    for memory, parameter in _parameters_by_memory(model).items():
+        if memory in weights:
+            weights[memory].follow(parameter)
+    model.register_load_state_dict_post_hook(_tie_assigned_weights)
     return model
 
 
@@ -99,7 +107,7 @@ class Linear(torch.nn.Module):
             self._weight = value.source
         else:
             value = value.clone() if isinstance(value, StandIn) else value
-            checked_memory(value, "weight")
+            check_weight(value, "weight")
             self._weight = Weight(value, "weight", self._weight.format, self._weight.group)
         self.in_features, self.out_features = self.packed.shape
 
@@ -109,7 +117,7 @@ class Linear(torch.nn.Module):
         return super()._apply(fn, recurse)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        destination[prefix + "weight"] = self._weight.unpacked()
+        destination[prefix + "weight"] = self._weight.saved()
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
@@ -122,10 +130,27 @@ class Linear(torch.nn.Module):
             errors.append(f"{key} has shape {tuple(state_dict[key].shape)}; the layer's is {shape}")
         elif metadata.get("assign_to_params_buffers"):
             self._assign(state_dict[key])
+            if not isinstance(state_dict[key], StandIn):
+                self._weight.follow(state_dict[key])  # for `_tie_assigned_weights`
         else:
             self._weight.load(state_dict[key])
         others = {name: value for name, value in state_dict.items() if name != key}
         super()._load_from_state_dict(others, prefix, *rest)
+
+
+def _parameters_by_memory(model: torch.nn.Module) -> dict[tuple[object, ...], torch.Tensor]:
+    plain = (each for each in model.parameters() if type(each) is torch.nn.Parameter and each.layout == torch.strided)
+    return {memory_of(each): each for each in plain if not each.is_nested}
+
+
+def _tie_assigned_weights(model: torch.nn.Module, _: object) -> None:
+    """After `load_state_dict(assign=True)`, what is tied is whatever shared memory in the checkpoint."""
+    parameters = _parameters_by_memory(model)
+    for layer in model.modules():
+        if isinstance(layer, Linear) and (source := layer._weight.source()) is not None:
+            tied = parameters.get(memory_of(source), source)
+            if tied is not source:
+                layer._weight.follow(tied)
 
 
 def _has_plain_weight(layer: torch.nn.Linear) -> bool:

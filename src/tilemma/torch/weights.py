@@ -14,16 +14,21 @@ from tilemma.gemm.quantized import QuantizedMatrix
 from tilemma.quant.quantize import quantize
 from tilemma.runtime.foreign import as_tensor
 
+# Raised as a RuntimeError, since Python would answer a TypeError from `w += 1` by running `w = w + 1`.
 _READ_ONLY = "a converted layer's weight cannot be changed in place; assign a new tensor to `layer.weight`"
+_UNDISPATCHED_WRITES = (torch.Tensor.data.__set__, torch.Tensor.apply_, torch.Tensor.map_, torch.Tensor.map2_)
 _STALE = -1  # no tensor's version
 
 
-def checked_memory(weight: torch.Tensor, name: str) -> tuple[object, ...]:
+def memory_of(tensor: torch.Tensor) -> tuple[object, ...]:
     """What tied weights have in common."""
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def check_weight(weight: torch.Tensor, name: str) -> None:
     array = as_array(weight.detach(), name)
     if array.ndim != 2 or not weight.is_floating_point():
         raise TypeError(f"{name} is {weight.dtype} of shape {array.shape}; it must be a matrix of real floats")
-    return weight.data_ptr(), array.shape, array.strides, weight.dtype
 
 
 class Weight:
@@ -32,11 +37,11 @@ class Weight:
     def __init__(self, source: torch.Tensor, name: str, format: str | Codebook | None, group: Group | None) -> None:
         self.format, self.group, self.dtype = format, group, source.dtype
         self._pack(source, name)
-        self._follow(source if isinstance(source, torch.nn.Parameter) else None)
+        self.follow(source if isinstance(source, torch.nn.Parameter) else None)
 
     @property
     def packed(self) -> PackedMatrix:
-        source = self._source()
+        source = self.source()
         if source is not None and _version(source) != self._version:
             self._pack(source, "a tied weight")
         return self._packed
@@ -46,12 +51,17 @@ class Weight:
         values: torch.Tensor = as_tensor(matrix.dequantize() if isinstance(matrix, QuantizedMatrix) else matrix)
         return values.T.to(self.dtype).contiguous()
 
+    def saved(self) -> torch.Tensor:
+        """Rounded values would overwrite a tied embedding's own when they are loaded."""
+        source = self.source()
+        return self.unpacked() if source is None else source.detach().to(self.dtype)
+
     def load(self, values: torch.Tensor | None) -> None:
         """Take a checkpoint's values, for everything that is tied to this. With None, they may come through the tie."""
         if values is not None:
             values = values.detach().to("cpu", self.dtype, copy=isinstance(values, StandIn))
             self._pack(values, "weight")
-        if (source := self._source()) is not None:
+        if (source := self.source()) is not None:
             if values is not None:
                 with torch.no_grad():
                     source.copy_(values)
@@ -66,17 +76,18 @@ class Weight:
             raise ValueError(f"{name} cannot be converted: {error}") from None
         self._version = _version(source)
 
-    def _follow(self, source: torch.Tensor | None) -> None:
-        self._source: Callable[[], torch.Tensor | None] = (lambda: None) if source is None else weakref.ref(source)
+    def follow(self, source: torch.Tensor | None) -> None:
+        """`source` holds the values that are packed now."""
+        self.source: Callable[[], torch.Tensor | None] = (lambda: None) if source is None else weakref.ref(source)
+        self._version = 0 if source is None else _version(source)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {"_packed": self.packed, "_source": self._source()}
+        state = {"_packed": self.packed, "source": self.source()}
         return vars(self) | state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        source = state["_source"]
-        vars(self).update(state, _version=0 if source is None else _version(source))
-        self._follow(source)
+        vars(self).update(state)
+        self.follow(state["source"])
 
 
 def _version(tensor: torch.Tensor) -> int:
@@ -98,6 +109,8 @@ class StandIn(torch.Tensor):
             else:
                 values = torch.empty(0, dtype=source.dtype).set_(source)
             tensor = cls._make_subclass(cls, values, dispatch_device=True)
+        if isinstance(source, Weight):
+            torch._C._set_throw_on_mutable_data_ptr(tensor)  # for native code that takes no notice of subclasses
         tensor.source = source
         return tensor
 
@@ -117,6 +130,9 @@ class StandIn(torch.Tensor):
     def __dlpack__(self, **options: Any) -> Any:
         return self.clone().__dlpack__(**options)
 
+    def __format__(self, specification: str) -> str:
+        return format(self._unwrapped(), specification)
+
     def __deepcopy__(self, memo: object) -> torch.Tensor:
         return self.clone()
 
@@ -126,8 +142,8 @@ class StandIn(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Having this also makes PyTorch's fused transformer layers call their linear layers."""
-        if func == torch.Tensor.data.__set__:
-            raise TypeError(_READ_ONLY)
+        if func in _UNDISPATCHED_WRITES and isinstance(args[0], cls):
+            raise RuntimeError(_READ_ONLY)
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs or {})
 
@@ -139,7 +155,7 @@ class StandIn(torch.Tensor):
         given = dict(zip((each.name for each in parameters), args, strict=False)) | kwargs
         written = [given.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write]
         if any(isinstance(each, cls) for each in tree_leaves(written)):
-            raise TypeError(_READ_ONLY)
+            raise RuntimeError(_READ_ONLY)
         plain_args, plain_kwargs = tree_map_only(cls, cls._unwrapped, (args, kwargs))
         result = func(*plain_args, **plain_kwargs)
         if not (func.is_view and isinstance(args[0], cls)):
