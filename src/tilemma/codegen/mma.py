@@ -30,6 +30,7 @@ class Schedule(NamedTuple):
     lanes: Literal["n", "k"] = "n"  # lanes along M are lanes along N of the transposed product
     columns_outermost: bool = False  # keep a tile of B near while the rows pass, rather than a strip of A
     unroll: int = 1
+    unrolls_edge: bool = False  # the last columns too, which is worth its compile time where they are a large share
     prefetch_result: bool = False
     prefetch_a: bool = False  # each tile of a strip fetches one row of the next strip
     prefetch_b: int = 0  # each tile fetches the B that lies so many columns further on, at the same k
@@ -195,7 +196,8 @@ class _Walk:
             next_row = None
             if self.schedule.prefetch_a and is_main:
                 next_row = a.moved(tile.rows + minimum(columns.start // tile.columns, tile.rows - 1))
-            unroll = self.schedule.unroll if is_main else 1
+            is_unrolled = is_main or (self.schedule.unrolls_edge and tile.rows == self.schedule.tile.rows)
+            unroll = self.schedule.unroll if is_unrolled else 1
             self._sum_over_k(sums, a, b, product.depth, self._lead(b, columns), unroll, next_row)
             read_rows = sums.read_rows
         if product.add_to_d is None:

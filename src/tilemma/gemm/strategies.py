@@ -108,7 +108,7 @@ def _small(problem: Problem, isa: InstructionSet, step: Step, caches: Caches) ->
     tile = _low_tile(problem.rows, step)
     if problem.rows > 2 and problem.columns < 2 * step.lanes < tile.columns:  # or it would all be a masked edge
         tile = Tile(tile.rows, step.lanes)
-    schedule = Schedule(step, tile, unroll=min(step.unroll, 4))
+    schedule = Schedule(step, tile, unroll=min(step.unroll, 4), unrolls_edge=True)
     kernel = Kernel(schedule, _as_read(problem.a, pack_a), storage_of(problem.b))
     depth = even_share(problem.depth, step.most_depth, _DEPTH_MULTIPLE)
     return Method("small", kernel, pack_a, None, depth, caches.l1, STRIP_TILES * step.tile.rows)
