@@ -1,8 +1,8 @@
 """The mma emitter: a product of any size as a loop over register tiles.
 
 The contract: D = C + A·B, or D += A·B. Nothing is read or written beyond the given extents unless a view is
-`padded`. K = 0 gives C, or zeros. D is not read unless it is added to; it may be C itself, but may not overlap A
-or B. Every element sums in rising K, in the same order wherever in a tile it falls.
+`padded`; prefetches go further, but never fault. K = 0 gives C, or zeros. D is not read unless it is added to; it may
+be C itself, but may not overlap A or B. Every element sums in rising K, in the same order wherever in a tile it falls.
 """
 
 from __future__ import annotations
